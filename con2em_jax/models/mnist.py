@@ -1,0 +1,39 @@
+"""The small network of the MNIST benchmarks.
+
+Gulrajani and Lopez-Paz, *In Search of Lost Domain Generalization*, arXiv 2007.01434.
+"""
+
+import flax.linen as nn
+from jax import Array
+
+from con2em_jax.models import ops
+from con2em_jax.models.affine import fan_in_uniform
+from con2em_jax.models.precision import as_activations, widen
+
+
+class ConvReluNorm(nn.Module):
+    """GroupNorm(relu(x ∗ kernel + bias)), with a 3×3 kernel and 8 groups."""
+
+    features: int
+    stride: int
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        initialise = fan_in_uniform(3 * 3 * x.shape[-1])
+        kernel = self.param("kernel", initialise, (3, 3, x.shape[-1], self.features))
+        bias = self.param("bias", initialise, (self.features,))
+        y = nn.relu(ops.conv(x, kernel.astype(x.dtype), self.stride) + bias)
+        return nn.GroupNorm(8, epsilon=1e-5, name="norm")(y).astype(x.dtype)
+
+
+class MnistNet(nn.Module):
+    """Normalised images `[N, H, W, C]` to globally averaged features `[N, 128]`, in at least float32."""
+
+    dtype: str = "float32"
+
+    @nn.compact
+    def __call__(self, images: Array) -> Array:
+        x = as_activations(images, self.dtype)
+        for index, (features, stride) in enumerate([(64, 1), (128, 2), (128, 1), (128, 1)]):
+            x = ConvReluNorm(features, stride, name=f"layer{index}")(x)
+        return widen(x).mean((1, 2))

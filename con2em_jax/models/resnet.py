@@ -1,0 +1,89 @@
+"""ResNets with frozen batch-norm statistics.
+
+He, Zhang, Ren and Sun, *Deep Residual Learning for Image Recognition*, arXiv 1512.03385, in torchvision's variant,
+where a bottleneck strides in its 3×3 convolution.
+"""
+
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+from con2em_jax.models import ops
+from con2em_jax.models.precision import as_activations, widen
+
+_EPSILON = 1e-5
+
+
+class ConvNorm(nn.Module):
+    """A convolution, then batch norm with stored statistics: (x ∗ kernel − mean) / √(var + ε) · scale + bias."""
+
+    features: int
+    size: int
+    stride: int = 1
+    initial_scale: float = 1.0
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        shape = (self.features,)
+        kernel = self.param("kernel", nn.initializers.he_normal(), (self.size, self.size, x.shape[-1], *shape))
+        scale = self.param("scale", nn.initializers.constant(self.initial_scale), shape)
+        bias = self.param("bias", nn.initializers.zeros, shape)
+        mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32).value
+        var = self.variable("batch_stats", "var", jnp.ones, shape, jnp.float32).value
+        gain = scale / jnp.sqrt(var + _EPSILON)
+        y = ops.conv(x, kernel.astype(x.dtype), self.stride)
+        return (y * gain + (bias - mean * gain)).astype(x.dtype)
+
+
+class Block(nn.Module):
+    """relu(x + branch(x)), where the branch is two 3×3 convolutions or a 1×1, 3×3, 1×1 bottleneck.
+
+    The branch's last scale starts at zero. Frozen statistics normalise nothing in a new network, so its activations
+    would otherwise grow with every block.
+    """
+
+    width: int
+    stride: int
+    bottleneck: bool
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        if self.bottleneck:
+            y = nn.relu(ConvNorm(self.width, 1, name="conv1")(x))
+            y = nn.relu(ConvNorm(self.width, 3, self.stride, name="conv2")(y))
+            y = ConvNorm(4 * self.width, 1, initial_scale=0.0, name="conv3")(y)
+        else:
+            y = nn.relu(ConvNorm(self.width, 3, self.stride, name="conv1")(x))
+            y = ConvNorm(self.width, 3, initial_scale=0.0, name="conv2")(y)
+        if self.stride > 1 or x.shape[-1] != y.shape[-1]:
+            x = ConvNorm(y.shape[-1], 1, self.stride, name="shortcut")(x)
+        return nn.relu(x + y)
+
+
+class ResNet(nn.Module):
+    """Normalised images `[N, H, W, C]` to globally averaged features `[N, F]`, in at least float32.
+
+    Attributes:
+        depths: The number of blocks in each stage.
+        bottleneck: Whether the blocks are bottlenecks (F = 2048) or plain (F = 512).
+        dtype: The type of the activations. With float32, wider images keep their type.
+    """
+
+    depths: tuple[int, ...]
+    bottleneck: bool
+    dtype: str = "float32"
+
+    @nn.compact
+    def __call__(self, images: Array, after_stage: Callable[[int, Array], Array] | None = None) -> Array:
+        """`after_stage(i, x)` replaces the output `[N, H, W, C]` of stage i = 0, …, 3."""
+        x = as_activations(images, self.dtype)
+        x = nn.relu(ops.max_pool(ConvNorm(64, 7, 2, name="stem")(x)))  # these commute, and pooling first is cheaper
+        for stage, depth in enumerate(self.depths):
+            for block in range(depth):
+                stride = 2 if stage > 0 and block == 0 else 1
+                x = Block(64 * 2**stage, stride, self.bottleneck, name=f"stage{stage}_block{block}")(x)
+            if after_stage is not None:
+                x = after_stage(stage, x).astype(x.dtype)
+        return widen(x).mean((1, 2))
