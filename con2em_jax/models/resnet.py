@@ -14,6 +14,7 @@ from con2em_jax.models import ops
 from con2em_jax.models.precision import as_activations, widen
 
 _EPSILON = 1e-5
+_HE_NORMAL = nn.initializers.variance_scaling(2.0, "fan_in", "normal")
 
 
 class ConvNorm(nn.Module):
@@ -27,14 +28,18 @@ class ConvNorm(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         shape = (self.features,)
-        kernel = self.param("kernel", nn.initializers.he_normal(), (self.size, self.size, x.shape[-1], *shape))
+        kernel = self.param("kernel", _HE_NORMAL, (self.size, self.size, x.shape[-1], *shape))
         scale = self.param("scale", nn.initializers.constant(self.initial_scale), shape)
         bias = self.param("bias", nn.initializers.zeros, shape)
         mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32).value
         var = self.variable("batch_stats", "var", jnp.ones, shape, jnp.float32).value
         gain = scale / jnp.sqrt(var + _EPSILON)
-        y = ops.conv(x, kernel.astype(x.dtype), self.stride)
-        return (y * gain + (bias - mean * gain)).astype(x.dtype)
+        # The gain can multiply the kernel or the output. Choose the smaller, for a batch of some sixteen images.
+        if kernel.size < 16 * (x.shape[1] // self.stride) * (x.shape[2] // self.stride) * self.features:
+            y = ops.conv(x, (kernel * gain).astype(x.dtype), self.stride)
+        else:
+            y = ops.conv(x, kernel.astype(x.dtype), self.stride) * gain
+        return (y + (bias - mean * gain)).astype(x.dtype)
 
 
 class Block(nn.Module):

@@ -29,9 +29,9 @@ def locate_weights(name: str) -> Path:
     A local path comes first, then the Hugging Face cache, and only then the network.
     """
     path = Path(name).expanduser()
-    if path.is_dir():
+    if name and path.is_dir():
         path = _file_in(path)
-    elif not path.exists():
+    elif not path.is_file():
         if not _HUB_NAME.fullmatch(name) or path.suffix in (".safetensors", *_PICKLES):
             raise UserError(
                 f"The weights {name!r} don't exist. Set model.weights to a .safetensors file, "

@@ -1,0 +1,47 @@
+"""Gathers and products in the forms that XLA's CPU compiler turns into fast loops."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+
+def unfused(function: Callable[..., Array], *arrays: Array) -> Array:
+    """`function(*arrays)`, compiled as a loop of its own.
+
+    XLA would fuse a gather with the arithmetic before it and the reshape after it, into a loop that is not vectorised
+    and ten times slower. It drops optimisation barriers before it fuses, but never fuses across a conditional. So this
+    is a conditional that is always true, with a barrier to hide that until it can no longer be simplified away.
+    """
+    function = jax.jit(function)
+    result = jax.eval_shape(function, *arrays)
+    return lax.cond(lax.optimization_barrier(True), function, lambda *_: jnp.zeros_like(result), *arrays)
+
+
+def take_runs(values: Array, starts: Array, length: int) -> Array:
+    """`values[start : start + length]` along the first axis for each of `starts`, which must be in bounds."""
+    axes = tuple(range(starts.ndim, starts.ndim + values.ndim))
+    numbers = lax.GatherDimensionNumbers(offset_dims=axes, collapsed_slice_dims=(), start_index_map=(0,))
+    return lax.gather(values, starts[..., None], numbers, (length, *values.shape[1:]), mode="promise_in_bounds")
+
+
+def take_pixels(x: Array, image: np.ndarray, row: np.ndarray, column: np.ndarray) -> Array:
+    """`x[image, row, column]` of `[N, H, W, C]`, for indices that broadcast, and zero outside the image."""
+    _, height, width, channels = x.shape
+    inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
+    offset = np.where(inside, row * width + column, 0)
+    index = jnp.asarray(image * height * width, jnp.int32) + offset.astype(np.int32)
+    pixels = take_runs(x.reshape(-1, channels), index, 1).squeeze(-2)
+    return pixels if inside.all() else jnp.where(inside[..., None], pixels, 0)
+
+
+def sum_of_outer_products(a: Array, b: Array) -> Array:
+    """aᵀb, from `[..., M, A]` and `[..., M, B]` to `[..., A, B]`.
+
+    This is up to twice as fast with the narrower operand on the left. The barrier keeps XLA from swapping them back.
+    """
+    if a.shape[-1] > b.shape[-1]:
+        return lax.optimization_barrier(sum_of_outer_products(b, a)).mT
+    return jnp.einsum("...ma,...mb->...ab", a, b)

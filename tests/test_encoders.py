@@ -1,0 +1,169 @@
+"""The encoders: reference features, initial state, precision, and what a GPU is given."""
+
+import functools
+import json
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from con2em_jax import allocator
+from con2em_jax.errors import UserError
+from con2em_jax.models.affine import Affine
+from con2em_jax.models.encoders import create_encoder
+from con2em_jax.models.weights import load_weights, locate_weights
+
+REFERENCE = json.loads((Path(__file__).parent / "reference" / "encoders.json").read_text())
+RESNET18, RESNET50 = "timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"
+
+
+@functools.cache
+def shapes(backbone):
+    return jax.eval_shape(create_encoder(backbone).init, jax.random.key(0), jnp.zeros((1, 8, 8, 3)))
+
+
+@functools.cache
+def pretrained(backbone, name):
+    return load_weights(locate_weights(name), shapes(backbone))
+
+
+@functools.cache
+def compiled(backbone, dtype="float32"):
+    return jax.jit(create_encoder(backbone, dtype).apply)
+
+
+def waves(size):
+    h, w, c = np.ogrid[:size, :size, :3]
+    return np.sin(0.05 * h + 0.11 * w * (c + 1))[None].astype(np.float32)
+
+
+def noise(*shape):
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+@pytest.mark.parametrize("size", [224, 97])
+@pytest.mark.parametrize(
+    ("backbone", "name", "reference"),
+    [
+        ("resnet18", RESNET18, RESNET18),
+        ("resnet50", RESNET50, RESNET50),
+        ("resnet50", "microsoft/resnet-50", RESNET50),  # the same weights, in the naming of transformers
+    ],
+)
+def test_features_match_the_reference(backbone, name, reference, size):
+    features = compiled(backbone)(pretrained(backbone, name), waves(size))
+    # The reference has six digits, so its own rounding is up to 5e-6 of a value.
+    np.testing.assert_allclose(features[0], REFERENCE[reference][str(size)], rtol=1e-5, atol=1e-5)
+
+
+def test_features_ignore_batch_mates_and_repeat_exactly():
+    encode = functools.partial(compiled("resnet18"), pretrained("resnet18", RESNET18))
+    images = noise(3, 33, 40, 3)
+    features = encode(images)
+    np.testing.assert_array_equal(encode(images), features)
+    images[[0, 2]] = np.nan
+    np.testing.assert_array_equal(encode(images)[1], features[1])
+
+
+def test_bfloat16_stays_near_float32():
+    features = compiled("resnet18", "bfloat16")(pretrained("resnet18", RESNET18), waves(97))
+    expected = np.array(REFERENCE[RESNET18]["97"])
+    assert features.dtype == np.float32
+    assert 1e-4 < np.linalg.norm(features[0] - expected) / np.linalg.norm(expected) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("backbone", "dtype", "shape", "width"),
+    [("resnet18", "float32", (2, 17, 20, 3), 512), ("mnist", "bfloat16", (2, 8, 9, 2), 128)],
+)
+def test_a_new_encoder_starts_finite_and_learns(backbone, dtype, shape, width):
+    encoder, images = create_encoder(backbone, dtype), noise(*shape)
+    variables = jax.jit(encoder.init)(jax.random.key(0, impl="rbg"), images)
+
+    @jax.jit
+    def descend(params):
+        def loss(params):
+            features = encoder.apply({**variables, "params": params}, images)
+            assert (features.shape, features.dtype) == ((2, width), np.float32)
+            return jnp.mean((features - 1) ** 2)
+
+        return jax.value_and_grad(loss)(params)
+
+    before, gradients = jax.device_get(descend(variables["params"]))
+    after, gradients = jax.device_get(
+        descend(jax.tree.map(lambda p, g: np.asarray(p) - 0.1 * g, variables["params"], gradients))
+    )
+    assert after < before < 100
+    assert all(g.dtype == np.float32 and np.isfinite(g).all() and g.any() for g in jax.tree.leaves(gradients))
+
+
+def test_after_stage_sees_and_replaces_each_output():
+    seen = []
+
+    def after_stage(index, x):
+        seen.append((index, x.shape))
+        return x[:1]
+
+    apply = functools.partial(create_encoder("resnet18").apply, after_stage=after_stage)
+    assert jax.eval_shape(apply, shapes("resnet18"), noise(2, 64, 64, 3)).shape == (1, 512)
+    assert seen == [(0, (2, 16, 16, 64)), (1, (1, 8, 8, 128)), (2, (1, 4, 4, 256)), (3, (1, 2, 2, 512))]
+
+
+@pytest.mark.parametrize("backbone", ["resnet18", "mnist"])
+def test_float64_is_kept(backbone):
+    variables = shapes(backbone)
+    with jax.enable_x64():
+        assert jax.eval_shape(create_encoder(backbone).apply, variables, np.zeros((1, 8, 8, 3))).dtype == np.float64
+
+
+@pytest.mark.parametrize(
+    ("backbone", "dtype"), [("resnet18", "float32"), ("resnet18", "bfloat16"), ("mnist", "float32")]
+)
+def test_cuda_gets_native_operations_only(backbone, dtype):
+    encoder = create_encoder(backbone, dtype)
+    step = jax.jit(jax.value_and_grad(lambda variables, images: encoder.apply(variables, images).sum()))
+    traced = step.trace(shapes(backbone), noise(2, 32, 32, 3))
+    cuda = traced.lower(lowering_platforms=("cuda",)).as_text()
+    convolutions = [line for line in cuda.splitlines() if "stablehlo.convolution" in line]
+    assert convolutions
+    assert all(("xbf16>" in line) == (dtype == "bfloat16") for line in convolutions)
+    assert ("select_and_scatter" in cuda) == (backbone != "mnist")
+    for operation in ("dot_general", "gather", "optimization_barrier"):
+        assert f"stablehlo.{operation}" not in cuda
+    assert "stablehlo.convolution" not in traced.lower(lowering_platforms=("cpu",)).as_text()
+
+
+def test_unknown_names_are_user_errors():
+    with pytest.raises(UserError, match="Did you mean 'resnet50'"):
+        create_encoder("resnet-50")
+    with pytest.raises(UserError, match="bfloat16"):
+        create_encoder("mnist", "float16")
+
+
+def test_affine_starts_as_in_pytorch_and_widens():
+    x = jnp.asarray(noise(3, 100), jnp.bfloat16)
+    y, variables = jax.jit(Affine(200).init_with_output)(jax.random.key(0), x)
+    kernel, bias = (np.asarray(variables["params"][name]) for name in ("kernel", "bias"))
+    assert 0.09 < np.abs(kernel).max() <= 0.1
+    assert 0.09 < np.abs(bias).max() <= 0.1
+    np.testing.assert_allclose(y, np.asarray(x, np.float32) @ kernel + bias, atol=1e-5)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the settings are glibc's")
+@pytest.mark.parametrize(("user", "kept"), [({}, True), ({"MALLOC_MMAP_MAX_": "1000"}, False)])
+def test_freed_memory_is_kept_unless_the_user_chose(user, kept):
+    script = f"""
+import resource, runpy
+runpy.run_path({allocator.__file__!r})["keep_freed_memory"]()
+b"x" * 2**26
+print(int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize() > 2**26)
+"""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")} | user
+    output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert output.strip() == str(kept)
