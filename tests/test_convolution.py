@@ -80,3 +80,10 @@ def test_gradients_pass_through_map_and_checkpoint():
 
     expected = gradient(ops.native_conv, ops.native_max_pool)
     np.testing.assert_allclose(gradient(ops.conv, ops.max_pool), expected, rtol=0, atol=1e-6)
+
+
+def test_relu_of_sum_matches_relu():
+    terms = normal(1, (2, 3, 3, 4), np.float32), normal(2, (4,), np.float32), normal(3, (2, 3, 3, 4), np.float32)
+    plain = value_and_gradients(lambda x, shift, shortcut: jax.nn.relu(x + shift + shortcut), *terms)
+    for actual, expected in zip(value_and_gradients(ops.relu_of_sum, *terms), plain, strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-6)

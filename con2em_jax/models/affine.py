@@ -1,5 +1,7 @@
 """The affine layer of every head, initialised as in PyTorch."""
 
+from collections.abc import Callable
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,7 @@ from jax.typing import DTypeLike
 from con2em_jax.models.precision import widen
 
 
-def fan_in_uniform(fan_in: int) -> jax.nn.initializers.Initializer:
+def fan_in_uniform(fan_in: int) -> Callable[..., jax.Array]:
     """U(−a, a) with a = fan_in^(−1/2): PyTorch's default for both weights and biases."""
     bound = fan_in**-0.5
 

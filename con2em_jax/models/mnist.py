@@ -22,7 +22,7 @@ class ConvReluNorm(nn.Module):
         initialise = fan_in_uniform(3 * 3 * x.shape[-1])
         kernel = self.param("kernel", initialise, (3, 3, x.shape[-1], self.features))
         bias = self.param("bias", initialise, (self.features,))
-        y = nn.relu(ops.conv(x, kernel.astype(x.dtype), self.stride) + bias)
+        y = ops.relu_of_sum(ops.conv(x, kernel.astype(x.dtype), self.stride), bias)
         return nn.GroupNorm(8, epsilon=1e-5, name="norm")(y).astype(x.dtype)
 
 

@@ -1,4 +1,4 @@
-"""Convolution and pooling: XLA's own on accelerators, and faster equivalents on a CPU.
+"""Convolution, pooling and ReLU: XLA's own on accelerators, and faster equivalents on a CPU.
 
 The choice is made when a program is lowered, for values and gradients alike, so a GPU's program holds nothing of the
 `cpu_*` modules. Only reverse-mode derivatives are defined.
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from con2em_jax.models import cpu_convolution, cpu_pooling
+from con2em_jax.models.cpu_kernels import unfused
 
 
 def native_conv(x: Array, kernel: Array, stride: int) -> Array:
@@ -81,3 +82,24 @@ def _max_pool_backward(saved: tuple[Array, Array], dy: Array) -> tuple[Array]:
 
 
 max_pool.defvjp(_max_pool_forward, _max_pool_backward)
+
+
+@jax.custom_jvp
+@jax.jit
+def relu_of_sum(first: Array, *others: Array) -> Array:
+    """max(first + Σ others, 0), in the shape and type of `first`.
+
+    The gradient needs only the result, which the next layer keeps anyway. Left to itself, XLA's CPU compiler keeps the
+    terms as well, and adds them up again wherever the result is used.
+    """
+
+    def rectify(first: Array, *others: Array) -> Array:
+        return jnp.maximum(sum(others, first), 0).astype(first.dtype)
+
+    return lax.platform_dependent(first, *others, cpu=partial(unfused, rectify), default=rectify)
+
+
+@relu_of_sum.defjvp
+def _relu_of_sum_derivative(terms: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    y = relu_of_sum(*terms)
+    return y, jnp.where(y > 0, sum(tangents[1:], tangents[0]), 0).astype(y.dtype)

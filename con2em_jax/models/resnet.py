@@ -18,7 +18,10 @@ _HE_NORMAL = nn.initializers.variance_scaling(2.0, "fan_in", "normal")
 
 
 class ConvNorm(nn.Module):
-    """A convolution, then batch norm with stored statistics: (x ∗ kernel − mean) / √(var + ε) · scale + bias."""
+    """A convolution, then batch norm with stored statistics: (x ∗ kernel − mean) / √(var + ε) · scale + bias.
+
+    The result comes as two terms, a map `[N, H, W, features]` and a shift `[features]`, for the next ReLU to add.
+    """
 
     features: int
     size: int
@@ -26,7 +29,7 @@ class ConvNorm(nn.Module):
     initial_scale: float = 1.0
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array) -> tuple[Array, Array]:
         shape = (self.features,)
         kernel = self.param("kernel", _HE_NORMAL, (self.size, self.size, x.shape[-1], *shape))
         scale = self.param("scale", nn.initializers.constant(self.initial_scale), shape)
@@ -39,7 +42,7 @@ class ConvNorm(nn.Module):
             y = ops.conv(x, (kernel * gain).astype(x.dtype), self.stride)
         else:
             y = ops.conv(x, kernel.astype(x.dtype), self.stride) * gain
-        return (y + (bias - mean * gain)).astype(x.dtype)
+        return y.astype(x.dtype), bias - mean * gain
 
 
 class Block(nn.Module):
@@ -55,16 +58,17 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
+        features = 4 * self.width if self.bottleneck else self.width
         if self.bottleneck:
-            y = nn.relu(ConvNorm(self.width, 1, name="conv1")(x))
-            y = nn.relu(ConvNorm(self.width, 3, self.stride, name="conv2")(y))
-            y = ConvNorm(4 * self.width, 1, initial_scale=0.0, name="conv3")(y)
+            y = ops.relu_of_sum(*ConvNorm(self.width, 1, name="conv1")(x))
+            y = ops.relu_of_sum(*ConvNorm(self.width, 3, self.stride, name="conv2")(y))
+            branch = ConvNorm(features, 1, initial_scale=0.0, name="conv3")(y)
         else:
-            y = nn.relu(ConvNorm(self.width, 3, self.stride, name="conv1")(x))
-            y = ConvNorm(self.width, 3, initial_scale=0.0, name="conv2")(y)
-        if self.stride > 1 or x.shape[-1] != y.shape[-1]:
-            x = ConvNorm(y.shape[-1], 1, self.stride, name="shortcut")(x)
-        return nn.relu(x + y)
+            y = ops.relu_of_sum(*ConvNorm(self.width, 3, self.stride, name="conv1")(x))
+            branch = ConvNorm(features, 3, initial_scale=0.0, name="conv2")(y)
+        if self.stride == 1 and x.shape[-1] == features:
+            return ops.relu_of_sum(*branch, x)
+        return ops.relu_of_sum(*branch, *ConvNorm(features, 1, self.stride, name="shortcut")(x))
 
 
 class ResNet(nn.Module):
@@ -83,8 +87,8 @@ class ResNet(nn.Module):
     @nn.compact
     def __call__(self, images: Array, after_stage: Callable[[int, Array], Array] | None = None) -> Array:
         """`after_stage(i, x)` replaces the output `[N, H, W, C]` of stage i = 0, …, 3."""
-        x = as_activations(images, self.dtype)
-        x = nn.relu(ops.max_pool(ConvNorm(64, 7, 2, name="stem")(x)))  # these commute, and pooling first is cheaper
+        x, shift = ConvNorm(64, 7, 2, name="stem")(as_activations(images, self.dtype))
+        x = ops.relu_of_sum(ops.max_pool(x), shift)  # pooling commutes with both, and leaves a quarter of the work
         for stage, depth in enumerate(self.depths):
             for block in range(depth):
                 stride = 2 if stage > 0 and block == 0 else 1
