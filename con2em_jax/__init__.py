@@ -1,1 +1,48 @@
+"""Image classifiers that hold up in a domain they never saw. The names here are the public API: see docs/api.md."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from con2em_jax.errors import DivergedError, UserError
+
+if TYPE_CHECKING:
+    from con2em_jax.con2em.bank import Bank
+    from con2em_jax.con2em.loss import Con2EM
+    from con2em_jax.config import default_config, set_method
+    from con2em_jax.config_files import load_config
+    from con2em_jax.evaluation.restored import Model, evaluate, restore
+    from con2em_jax.training.run import train
+
 __version__ = "0.1.0"
+__all__ = [
+    "Bank",
+    "Con2EM",
+    "DivergedError",
+    "Model",
+    "UserError",
+    "default_config",
+    "evaluate",
+    "load_config",
+    "restore",
+    "set_method",
+    "train",
+]
+
+# Imported on first use, so that `con2em --help` need not wait for JAX, nor the loss for tfds.
+_HOMES = {
+    "Bank": "con2em.bank",
+    "Con2EM": "con2em.loss",
+    "Model": "evaluation.restored",
+    "default_config": "config",
+    "evaluate": "evaluation.restored",
+    "load_config": "config_files",
+    "restore": "evaluation.restored",
+    "set_method": "config",
+    "train": "training.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -8,10 +8,23 @@ class UserError(Exception):
     """A mistake that the user can mend. The message names the cause and the cure."""
 
 
-def unknown_name(kind: str, name: str, valid: Iterable[str]) -> UserError:
+class DivergedError(Exception):
+    """Training blew up, so the run has no result."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run. The same command resumes it."""
+
+    def __init__(self, signal_number: int, message: str) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
+def unknown_name(kind: str, name: str, valid: Iterable[str], nearest: str | None = None) -> UserError:
     """The error for a misspelt name, with the nearest valid name and the list of all."""
     valid = list(valid)
     by_folded = {candidate.casefold(): candidate for candidate in valid}
-    nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1)
-    hint = f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
+    if nearest is None and (close := difflib.get_close_matches(str(name).casefold(), by_folded, n=1)):
+        nearest = by_folded[close[0]]
+    hint = f" Did you mean {nearest!r}?" if nearest else ""
     return UserError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(valid)}.")

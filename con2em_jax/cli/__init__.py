@@ -1,0 +1,1 @@
+"""The `con2em` command."""

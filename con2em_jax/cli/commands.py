@@ -1,0 +1,50 @@
+"""What each command does. Results go to standard output."""
+
+import argparse
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from con2em_jax import console
+from con2em_jax.config import validate
+from con2em_jax.config_files import load_config
+from con2em_jax.errors import unknown_name
+from con2em_jax.evaluation import restored
+from con2em_jax.evaluation.summary import format_summary
+from con2em_jax.parallel import cluster, hardware, hosts
+from con2em_jax.training import run
+
+
+def train(options: argparse.Namespace, overrides: Mapping[str, str]) -> None:
+    _quieten_libraries()
+    config = validate(load_config(options.config, overrides))
+    cluster.join(options.coordinator, options.num_processes, options.process_id)
+    workdir = options.workdir
+    if not workdir:
+        workdir = Path("runs", Path(options.config).name.replace(".py", "").replace(":", "-"))
+        console.note(f"Work directory: {workdir}")
+    summary = run.train(config, workdir)
+    if hosts.is_lead():
+        _show(summary, options.json)
+
+
+def eval(options: argparse.Namespace, overrides: Mapping[str, str]) -> None:
+    _quieten_libraries()
+    paths = ("data.root", "data.cache_dir")
+    for key in overrides.keys() - paths:
+        raise unknown_name("setting for eval", key, paths)
+    hardware.configure_process()
+    hardware.announce_devices()
+    root, cache_dir = map(overrides.get, paths)
+    _show(restored.evaluate(options.workdir, options.step, root=root, cache_dir=cache_dir), options.json)
+
+
+def _show(summary: Mapping[str, Any], as_json: bool) -> None:
+    print(json.dumps(summary, indent=2) if as_json else format_summary(summary))
+
+
+def _quieten_libraries() -> None:
+    """Orbax and tfds log their own affairs as warnings. What concerns the user reaches us as an exception."""
+    logging.getLogger("absl").setLevel(logging.CRITICAL)

@@ -1,0 +1,115 @@
+"""Every setting, declared once, and the validation of a config. docs/settings.md explains each."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from flax import traverse_util
+from ml_collections import ConfigDict
+
+from con2em_jax.errors import UserError, unknown_name
+from con2em_jax.methods import METHODS, find_method
+from con2em_jax.models.encoders import BACKBONES
+from con2em_jax.settings import Range, Setting, above, at_least, between
+
+# Data set names, and their spelling in DomainBed's records.
+DATASETS = {"folder": "Folder", "digits": "RotatedDigits", "pacs": "PACS"}
+
+SETTINGS = {
+    "seed": Setting(0, between(0, 2**31 - 1)),
+    "trial": Setting(0, at_least(0)),
+    "data.name": Setting("folder", choices=tuple(DATASETS)),
+    "data.root": Setting(""),
+    "data.cache_dir": Setting(""),
+    "data.test_domains": Setting(""),
+    "data.image_size": Setting(224, at_least(8)),
+    "data.workers": Setting(0, at_least(0)),
+    "data.crop_area": Setting(0.7, between(0.01, 1)),
+    "data.flip": Setting(True),
+    "data.colour_jitter": Setting(0.3, between(0, 0.5)),
+    "data.greyscale": Setting(0.1, between(0, 1)),
+    "model.backbone": Setting("resnet50", choices=tuple(BACKBONES)),
+    "model.weights": Setting("timm/resnet50.tv_in1k"),
+    "model.dtype": Setting("float32", choices=("float32", "bfloat16")),
+    "model.dropout": Setting(0.0, Range("at least 0 and below 1", lambda rate: 0 <= rate < 1)),
+    "train.steps": Setting(5000, at_least(1)),
+    "train.batch_size": Setting(32, at_least(1)),
+    "train.learning_rate": Setting(5e-5, above(0)),
+    "train.weight_decay": Setting(0.0, at_least(0)),
+    "train.eval_every": Setting(300, at_least(1)),
+    "train.log_every": Setting(10, at_least(1)),
+    "train.microbatch": Setting(0, at_least(0)),
+    "train.profile_steps": Setting(0, at_least(0)),
+    "method.name": Setting("con2em", choices=tuple(METHODS)),
+}
+
+
+def default_config() -> ConfigDict:
+    """The protocol's settings for photos. Amend them, then call `set_method`."""
+    return unflatten({key: setting.default for key, setting in SETTINGS.items()})
+
+
+def set_method(config: ConfigDict, name: str) -> ConfigDict:
+    """Gives `config` a method's settings, and whatever else the method sets for this data set. Returns `config`."""
+    method = find_method(name)
+    defaults = {key: setting.default for key, setting in method.settings.items()}
+    config.method = ConfigDict({"name": name, **defaults}, type_safe=False)
+    config.update_from_flattened_dict(dict(method.presets.get(config.data.name, {})))
+    return config
+
+
+def declaration(key: str, method: str) -> Setting:
+    """The declaration of the dotted `key` in a config with this method."""
+    declared = _declarations(method)
+    if key in declared:
+        return declared[key]
+    # Match on the last part too, so that `batch_size` finds `train.batch_size`.
+    by_last_part = {name.rpartition(".")[2]: name for name in declared}
+    close = difflib.get_close_matches(key.rpartition(".")[2], by_last_part, n=1, cutoff=0.8)
+    raise unknown_name("setting", key, declared, nearest=by_last_part[close[0]] if close else None)
+
+
+def validate(config: ConfigDict) -> ConfigDict:
+    """A complete, checked copy of `config`, with absolute paths. Raises a `UserError` at the first fault."""
+    given = {key: _as_text(value) for key, value in flatten(config).items()}
+    method = given.get("method.name", SETTINGS["method.name"].default)
+    values = {key: setting.default for key, setting in _declarations(method).items()}
+    values |= {key: declaration(key, method).check(key, value) for key, value in given.items()}
+
+    if values["data.name"] != "digits" and not values["data.root"]:
+        raise UserError("data.root is not set. Add --config.data.root=FOLDER, the folder that holds the domains.")
+    if values["data.name"] == "digits" and values["data.root"]:
+        raise UserError("The digits are built in and take no data.root. For your own images use --config=folder.")
+    if not values["model.weights"]:
+        raise UserError("model.weights is empty. Give a Hugging Face name, a local path, or 'none'.")
+    if values["model.backbone"] == "mnist" and values["model.weights"] != "none":
+        raise UserError("The mnist backbone has no pretrained weights. Set model.weights to 'none'.")
+    for key in ("data.root", "data.cache_dir"):
+        if values[key]:
+            values[key] = str(Path(values[key]).expanduser().resolve())
+    return unflatten(values)
+
+
+def flatten(config: ConfigDict) -> dict[str, Any]:
+    """The settings by dotted key."""
+    return traverse_util.flatten_dict(config.to_dict(), sep=".")
+
+
+def unflatten(values: Mapping[str, Any]) -> ConfigDict:
+    """The config of settings by dotted key. Types are left to `validate`, whose messages name the cure."""
+    return ConfigDict(traverse_util.unflatten_dict(dict(values), sep="."), type_safe=False)
+
+
+def _declarations(method: str) -> dict[str, Setting]:
+    return SETTINGS | {f"method.{key}": setting for key, setting in find_method(method).settings.items()}
+
+
+def _as_text(value: Any) -> Any:
+    """Lets a config file give a path object or a sequence of names where a flag gives text."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, tuple | list) and all(isinstance(name, str) for name in value):
+        return ",".join(value)
+    return value

@@ -1,0 +1,35 @@
+"""Notes, warnings and progress bars. All go to standard error, which leaves standard output to results."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import tqdm
+
+
+def note(message: str) -> None:
+    if sys.stderr.isatty():
+        tqdm.write(message, file=sys.stderr)  # above the bars
+    else:
+        print(message, file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    note(f"Warning: {message}")
+
+
+def progress(items: Iterable[Any] | None, description: str, **options: Any) -> tqdm:
+    """A bar with the time left. A log file gets a line of it now and then, if the work takes a while."""
+    if sys.stderr.isatty():
+        options |= {"delay": 0.5, "dynamic_ncols": True}
+    else:
+        options |= {"delay": 3, "mininterval": 5, "miniters": 1, "file": _Lines(), "position": 0}
+    return tqdm(items, description, leave=False, **options)
+
+
+class _Lines:
+    """Writes each redrawing of a bar as a line."""
+
+    def write(self, text: str) -> None:
+        if text.strip():
+            note(text.strip())

@@ -1,0 +1,1 @@
+"""From image files to balanced, augmented batches. Nothing here knows of models."""

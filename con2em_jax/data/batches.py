@@ -1,0 +1,52 @@
+"""Batches, read ahead by Grain's threads. A host decodes only the places of a batch that it is given."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import grain
+import numpy as np
+
+from con2em_jax.data.dataset import Dataset
+from con2em_jax.data.images import Cropper, resize
+from con2em_jax.data.splits import Part
+
+T = TypeVar("T")
+
+
+def training_batch(
+    dataset: Dataset, parts: Sequence[Part], crop: Cropper, seed: int, step: int, places: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The examples at `places` of each source domain's batch, drawn with replacement.
+
+    An example depends on the seed, the step, its domain and its place, and on nothing else. So the step count is all
+    that a run needs to resume, with any number of workers and devices.
+
+    Returns:
+      Images, uint8 [devices, N, b, size, size, 3], and labels [devices, N, b], for `places` [devices, b].
+    """
+    shape = (len(places), len(parts), places.shape[1])
+    images, labels = np.empty((*shape, crop.size, crop.size, 3), np.uint8), np.empty(shape, np.int32)
+    for device, source, i in np.ndindex(shape):
+        part, rng = parts[source], np.random.default_rng([seed, step, source, int(places[device, i])])
+        pick = rng.integers(len(part.rows))
+        images[device, source, i] = crop(dataset.image(part.domain, part.rows[pick]), rng)
+        labels[device, source, i] = part.labels[pick]
+    return images, labels
+
+
+def evaluation_batch(dataset: Dataset, examples: np.ndarray, size: int) -> np.ndarray:
+    """Whole pictures, uint8 [..., size, size, 3], for (domain, row) pairs [..., 2]."""
+    images = [resize(dataset.image(domain, row), size) for domain, row in examples.reshape(-1, 2)]
+    return np.reshape(images, (*examples.shape[:-1], size, size, 3))
+
+
+@contextlib.contextmanager
+def read_ahead(load: Callable[[int], T], indices: range, workers: int) -> Iterator[Iterator[T]]:
+    """Gives `load(i)` for each index, in order, while threads work on the next. Pillow releases the GIL."""
+    options = grain.ReadOptions(num_threads=workers, prefetch_buffer_size=workers + 1)
+    batches = iter(grain.MapDataset.source(indices).map(load).to_iter_dataset(options))
+    try:
+        yield batches
+    finally:
+        batches.close()

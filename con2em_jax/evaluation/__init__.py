@@ -1,0 +1,1 @@
+"""Scoring a predictor, during training or from a checkpoint."""

@@ -1,0 +1,73 @@
+"""Scores the parts of a split, counting each image once."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from con2em_jax import console
+from con2em_jax.data.batches import evaluation_batch, read_ahead
+from con2em_jax.data.splits import Part, Splits
+from con2em_jax.evaluation.predictor import Predictor
+
+
+class Score(NamedTuple):
+    confusion: np.ndarray  # counts [true class, predicted class]
+    loss: float  # the mean cross-entropy, over images of classes that the model has
+
+    @property
+    def images(self) -> int:
+        return int(self.confusion.sum())
+
+    @property
+    def accuracy(self) -> float:
+        return int(self.confusion.trace()) / self.images
+
+
+@dataclass(frozen=True)
+class Scorer:
+    predictor: Predictor
+    splits: Splits
+    image_size: int
+    workers: int
+
+    def __call__(
+        self, variables: Mapping[str, Any], parts: Sequence[Part], poll: Callable[[int], None] = lambda index: None
+    ) -> list[Score]:
+        """A score for each part. `poll` hears of every batch, and may raise to stop."""
+        # All parts form one stream, so only its last batch is padded.
+        examples = np.array([(part.domain, row) for part in parts for row in part.rows])
+        devices, size = self.predictor.devices, self.predictor.batch_size
+
+        def load(start: int) -> Any:
+            own = examples[np.minimum(start + devices.places(size), len(examples) - 1)]
+            return devices.distribute(evaluation_batch(self.splits.dataset, own, self.image_size))
+
+        starts, logits = range(0, len(examples), size), []
+        with read_ahead(load, starts, self.workers) as batches:
+            shown = console.progress(batches, "Evaluating", total=len(starts), unit="batch", disable=devices.host > 0)
+            for index, images in enumerate(shown):
+                poll(index)
+                logits.append(self.predictor.logits(variables, images))
+                if index:  # fetched one behind, so that the device never waits for the host
+                    logits[-2] = np.asarray(logits[-2])
+
+        ends = np.cumsum([len(part.rows) for part in parts])
+        by_part = np.split(np.concatenate([np.asarray(batch) for batch in logits]), ends)[:-1]  # the last is padding
+        return [score(own, part.labels, len(self.splits.classes)) for own, part in zip(by_part, parts, strict=True)]
+
+
+def score(logits: np.ndarray, labels: np.ndarray, num_classes: int) -> Score:
+    """From logits [n, K] and labels [n]. A label of K or more, a class that training never saw, is always missed."""
+    confusion = np.zeros((num_classes, num_classes), int)
+    np.add.at(confusion, (labels, logits.argmax(axis=1)), 1)
+    known = labels < logits.shape[1]
+    with np.errstate(invalid="ignore"):  # the loop looks for a loss that is not finite
+        losses = np.logaddexp.reduce(logits[known], axis=1) - logits[known, labels[known]]
+    return Score(confusion, float(losses.sum(dtype=float) / max(known.sum(), 1)))
+
+
+def mean_accuracy(scores: Sequence[Score]) -> float:
+    """Each domain weighs the same, whatever its size."""
+    return sum(score.accuracy for score in scores) / len(scores)

@@ -1,0 +1,45 @@
+"""Writing files so that a kill or a full disk leaves the old content or the new, never a part."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from con2em_jax.errors import UserError
+
+PARTIAL = ".partial"  # the suffix of whatever is still being written
+
+
+def cache_home() -> Path:
+    """The folder for what can be made again: prepared data and compiled programs."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "con2em"
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Replaces `path` in one move. The caller must be the only writer."""
+    partial = path.with_name(path.name + PARTIAL)
+    with writing_to(path.parent):
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+
+
+@contextlib.contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Turns a failure to write beneath `folder` into a `UserError`."""
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError) as error:
+        # TensorStore and ArrayRecord pass on the system's words, but not as an OSError.
+        for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if os.strerror(code) in str(error):
+                raise UserError(
+                    f"Cannot write to {folder}: {os.strerror(code)}. What was saved before is intact."
+                    " Free some space and run the same command again."
+                ) from error
+        if isinstance(error, OSError):
+            raise UserError(f"Cannot write to {folder}: {error}. Choose a folder that you can write to.") from error
+        raise

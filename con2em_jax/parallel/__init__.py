@@ -1,0 +1,1 @@
+"""Where a run computes: its devices, its hosts and their memory."""

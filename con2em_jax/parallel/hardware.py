@@ -1,0 +1,38 @@
+"""What this machine has, and the process settings that make the most of it."""
+
+import os
+import subprocess
+
+import jax
+
+from con2em_jax import allocator, console, files
+
+
+def configure_process() -> None:
+    """Turns on JAX's compilation cache, unless the user chose one, and on a CPU keeps freed memory for reuse."""
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(files.cache_home() / "jax"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    if jax.default_backend() == "cpu":
+        allocator.keep_freed_memory()
+
+
+def announce_devices() -> None:
+    hosts = f" on {jax.process_count()} hosts" if jax.process_count() > 1 else ""
+    console.note(f"Devices: {jax.device_count()} × {jax.local_devices()[0].device_kind}{hosts}")
+    if jax.default_backend() == "cpu" and os.environ.get("JAX_PLATFORMS") != "cpu" and count_gpus():
+        console.warn(
+            "this machine has an NVIDIA GPU that JAX can't use, so the run is on the CPU."
+            ' Install JAX for CUDA: pip install "jax[cuda13]", or "jax[cuda12]" for a driver older than 580.'
+        )
+
+
+def count_gpus() -> int:
+    """The NVIDIA GPUs that this process may use, found without starting CUDA."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return sum(name.strip() not in ("", "-1", "NoDevFiles") for name in visible.split(","))
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=20, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return 0
+    return sum(line.startswith("GPU ") for line in listing.splitlines())

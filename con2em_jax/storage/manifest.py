@@ -1,0 +1,98 @@
+"""`config.json`: what a run is, and whether another command means the same run."""
+
+import importlib.metadata
+import json
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+import con2em_jax
+from con2em_jax import config as configs
+from con2em_jax import files
+from con2em_jax.errors import UserError
+
+NAME = "config.json"
+FORMAT, VERSION = "con2em-workdir", 1  # covers all of a work directory's files
+
+# These don't change what a run learns. Data and weights are compared by content instead of by path.
+_FREE = {
+    "data.root",
+    "data.cache_dir",
+    "data.workers",
+    "model.weights",
+    "train.microbatch",
+    "train.log_every",
+    "train.profile_steps",
+}
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tensorflow-datasets", "grain", "numpy", "pillow")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    config: ConfigDict
+    classes: list[str]  # in the order of the model's outputs
+    data: dict[str, Any]  # as `Dataset.describe` gives it
+    weights_sha256: str | None
+    method_sha256: str
+
+    def write(self, workdir: Path) -> None:
+        versions = {"con2em-jax": con2em_jax.__version__, "python": platform.python_version()}
+        content = {
+            "format": FORMAT,
+            "format_version": VERSION,
+            "config": self.config.to_dict(),
+            "classes": self.classes,
+            "data": self.data,
+            "weights": {"name": self.config.model.weights, "sha256": self.weights_sha256},
+            "method_sha256": self.method_sha256,
+            "versions": versions | {name: importlib.metadata.version(name) for name in _LIBRARIES},
+        }
+        files.write_atomically(workdir / NAME, json.dumps(content, indent=2) + "\n")
+
+    @classmethod
+    def read(cls, workdir: Path) -> "Manifest":
+        path = workdir / NAME
+        if not path.is_file():
+            raise UserError(f"{workdir} is not a work directory: it has no {NAME}. Give the --workdir of a run.")
+        try:
+            content = json.loads(path.read_bytes())
+            if content.get("format") != FORMAT:
+                raise UserError(f"{path} is not from con2em-jax. Choose another --workdir.")
+            if content["format_version"] != VERSION:
+                raise UserError(
+                    f"{workdir} has format version {content['format_version']!r}, and this release reads only"
+                    f" version {VERSION}. Upgrade con2em-jax."
+                )
+            config = configs.validate(ConfigDict(content["config"]))
+            return cls(
+                config, content["classes"], content["data"], content["weights"]["sha256"], content["method_sha256"]
+            )
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UserError(f"Cannot read {path}: {error!r}. Restore it, or choose another --workdir.") from error
+
+
+def config_differences(stored: ConfigDict, given: ConfigDict) -> list[str]:
+    """A line for each setting that stops `given` from continuing the run of `stored`."""
+    was, now = configs.flatten(stored), configs.flatten(given)
+    for values in (was, now):
+        names = sorted({name.strip() for name in values["data.test_domains"].split(",")} - {""})
+        values["data.test_domains"] = ",".join(names)
+    free = _FREE | ({"train.steps"} if given.train.steps > stored.train.steps else set())
+    return [
+        f"{key}: was {was[key]!r}, now {now[key]!r}" for key in was if key in now.keys() - free and was[key] != now[key]
+    ]
+
+
+def data_differences(stored: dict[str, Any], found: dict[str, Any]) -> list[str]:
+    """The same for two results of `Dataset.describe`."""
+    if stored["fingerprint"] == found["fingerprint"]:
+        return []
+    was, now = stored["images"], found["images"]
+    return [
+        f"data: images in {domain!r}: was {was.get(domain, 0)}, now {now.get(domain, 0)}"
+        for domain in was | now
+        if was.get(domain) != now.get(domain)
+    ] or ["data: as many images in each domain, but with other names, labels or content"]

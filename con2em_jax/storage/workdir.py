@@ -1,0 +1,122 @@
+"""A work directory, as the one process that trains in it sees it.
+
+A checkpoint is saved before its step is evaluated and recorded, and others are deleted only after that. So wherever a
+run is killed, the records up to the newest checkpoint are true, and the step that they select is still there.
+"""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from con2em_jax import console, files
+from con2em_jax.errors import DivergedError, UserError
+from con2em_jax.storage import manifest, records
+from con2em_jax.storage.checkpoints import PREDICTOR, TRAINING, Checkpoints, DamagedCheckpointError
+
+SUMMARY, DONE, DIVERGED = "summary.json", "done", "diverged"
+_HARMLESS_SUFFIXES = (".log", ".out", ".err", files.PARTIAL)  # a scheduler's logs may arrive before the run does
+
+
+class Workdir:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = Checkpoints(path)
+        self.records: list[records.Record] = []
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        """Creates and locks the directory. The system frees the lock when its process ends, however that happens."""
+        with files.writing_to(self.path):
+            self._refuse_foreign()
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self.path / ".lock")
+            try:
+                lock.acquire(blocking=False)
+            except filelock.Timeout:
+                raise UserError(
+                    f"Another process is training in {self.path}. Wait for it, or choose another --workdir."
+                ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def manifest(self) -> manifest.Manifest | None:
+        return manifest.Manifest.read(self.path) if (self.path / manifest.NAME).exists() else None
+
+    def outcome(self, steps: int) -> dict[str, Any] | None:
+        """The summary, if the run has finished `steps` updates. Raises if it diverged."""
+        if (self.path / DIVERGED).exists():
+            raise DivergedError((self.path / DIVERGED).read_text(encoding="utf-8").strip())
+        with contextlib.suppress(OSError, ValueError, KeyError):  # a lost summary is made again
+            summary = json.loads((self.path / SUMMARY).read_bytes())
+            if (self.path / DONE).exists() and summary["steps"] == steps:
+                return summary
+        return None
+
+    def resume(self) -> tuple[int, dict[str, Any], dict[str, Any]] | None:
+        """Winds the directory back to its newest sound checkpoint, and returns its step, its trees and its progress."""
+        self.checkpoints.remove_leftovers()
+        written, steps = records.read(self.path), self.checkpoints.steps()
+        found = None
+        for step in reversed(steps):
+            try:
+                self.records = [record for record in written if record["step"] <= step]
+                if self.records and (selected := records.select(self.records)["step"]) != step:
+                    self.checkpoints.restore(selected, [PREDICTOR])
+                found = (step, *self.checkpoints.restore(step, [PREDICTOR, TRAINING]))
+                break
+            except DamagedCheckpointError as error:
+                console.warn(f"cannot resume from step {step}. {error}")
+        if found is None and (steps or written):
+            raise UserError(
+                f"{self.path} has no sound checkpoint to resume from, and nothing in it was changed."
+                " Restore its checkpoints from a copy, or choose a new --workdir."
+            )
+
+        with files.writing_to(self.path):
+            for name in (DONE, SUMMARY):
+                (self.path / name).unlink(missing_ok=True)
+            if found:
+                records.write(self.path, self.records)
+                for later in steps[steps.index(found[0]) + 1 :]:
+                    console.note(f"Moved the checkpoint of step {later} to {self.checkpoints.set_aside(later)}.")
+        return found
+
+    def add_record(self, record: records.Record) -> None:
+        self.records.append(record)
+        records.write(self.path, self.records)
+        self.prune()
+
+    def prune(self, latest: int = 2) -> None:
+        """Keeps the latest checkpoints and what each would select. The second is there in case the first is damaged."""
+        keep = self.checkpoints.steps()[-latest:]
+        for step in keep[:]:
+            if earlier := [record for record in self.records if record["step"] <= step]:
+                keep.append(records.select(earlier)["step"])
+        with files.writing_to(self.path):
+            self.checkpoints.keep_only(keep)
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        self.prune(latest=1)
+        files.write_atomically(self.path / SUMMARY, json.dumps(summary, indent=2) + "\n")
+        files.write_atomically(self.path / DONE, "")
+
+    def mark_diverged(self, message: str) -> None:
+        files.write_atomically(self.path / DIVERGED, message + "\n")
+
+    def _refuse_foreign(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"--workdir must be a folder, and {self.path} is a file.")
+        names = sorted(path.name for path in self.path.glob("[!.]*") if path.suffix not in _HARMLESS_SUFFIXES)
+        if manifest.NAME in names:
+            self.manifest()  # raises unless it is ours
+        elif names:
+            raise UserError(
+                f"{self.path} holds files that are not a run's, such as {names[0]!r}. They were left alone."
+                " Choose a new or empty --workdir."
+            )

@@ -1,0 +1,109 @@
+"""What the loop writes and says. Every host calls it, and the lead alone acts."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+from ml_collections import ConfigDict
+
+from con2em_jax import console
+from con2em_jax.config import DATASETS
+from con2em_jax.data.splits import HOLDOUT, Part, Splits
+from con2em_jax.evaluation.scores import Score, mean_accuracy
+from con2em_jax.methods import find_method
+from con2em_jax.parallel import hosts
+from con2em_jax.storage.events import Events
+from con2em_jax.storage.workdir import Workdir
+from con2em_jax.training.setup import to_items
+from con2em_jax.training.step import TrainState
+
+
+class Journal:
+    def __init__(self, workdir: Workdir, config: ConfigDict, splits: Splits, start: int) -> None:
+        self._workdir, self._config, self._splits = workdir, config, splits
+        self._events = hosts.together(lambda: Events(workdir.path, start + 1) if hosts.is_lead() else None)
+        self._bar = console.progress(
+            None, "Training", total=config.train.steps, initial=start, unit="step", disable=not hosts.is_lead()
+        )
+
+    def close(self) -> None:
+        self._bar.close()
+        if self._events:
+            self._events.close()
+
+    def tick(self) -> None:
+        self._bar.update()
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._bar.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
+        if self._events:
+            self._events.scalars(step, {f"train/{name}": value for name, value in metrics.items()})
+
+    @contextlib.contextmanager
+    def saving(self, step: int, state: TrainState, progress: Mapping[str, Any]) -> Iterator[None]:
+        """Saves a checkpoint while the block runs, and waits for it even if the block raises."""
+
+        def save() -> None:
+            if hosts.is_lead() and step not in self._workdir.checkpoints.steps():
+                self._workdir.checkpoints.save(step, jax.device_get(to_items(state)), progress)
+
+        with ThreadPoolExecutor(1) as pool:
+            saved = pool.submit(save)
+            try:
+                yield
+            finally:
+                hosts.together(saved.result)
+
+    def prune(self) -> None:
+        hosts.on_lead(self._workdir.prune)
+
+    def record(self, step: int, means: Mapping[str, float], parts: Sequence[Part], scores: Sequence[Score]) -> None:
+        """Adds a line to `results.jsonl`. The parts begin with the validation's."""
+        config, splits = self._config, self._splits
+        val_accuracy = mean_accuracy(scores[: len(splits.validation)])
+        accuracy = {(part.domain, part.name): score.accuracy for part, score in zip(parts, scores, strict=True)}
+        record = {
+            "step": step,
+            "epoch": step * config.train.batch_size / min(len(part.rows) for part in splits.train),
+            **means,
+            "val_accuracy": val_accuracy,
+            **{accuracy_key(*part): value for part, value in sorted(accuracy.items())},
+            **_domainbed_keys(config, splits),
+        }
+
+        def write() -> None:
+            self._workdir.add_record(record)
+            by_name = {f"accuracy/{splits.dataset.domains[d]}/{name}": value for (d, name), value in accuracy.items()}
+            if self._events:
+                self._events.scalars(step, {"accuracy/validation": val_accuracy, **by_name})
+            console.note(f"Step {step}: loss {means['loss']:.3f}, validation accuracy {val_accuracy:.1%}")
+
+        hosts.on_lead(write)
+
+
+def accuracy_key(domain: int, part: str) -> str:
+    return f"env{domain}_{part}_acc"
+
+
+def _domainbed_keys(config: ConfigDict, splits: Splits) -> dict[str, Any]:
+    """What DomainBed's scripts look for in a record, in its spelling."""
+    return {
+        "hparams": {
+            "lr": config.train.learning_rate,
+            "weight_decay": config.train.weight_decay,
+            "batch_size": config.train.batch_size,
+            "resnet_dropout": config.model.dropout,
+            **{key: value for key, value in config.method.items() if key != "name"},
+        },
+        "args": {
+            "dataset": DATASETS[config.data.name],
+            "algorithm": find_method(config.method.name).title,
+            "test_envs": [part.domain for part in splits.test],
+            "trial_seed": config.trial,
+            "hparams_seed": 0,
+            "seed": config.seed,
+            "holdout_fraction": HOLDOUT,
+        },
+    }

@@ -1,0 +1,118 @@
+"""The loop: update, log, save, evaluate, and stop when asked."""
+
+import contextlib
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+from ml_collections import ConfigDict
+
+from con2em_jax.data.batches import read_ahead, training_batch
+from con2em_jax.data.images import Cropper
+from con2em_jax.data.prepare import count_workers
+from con2em_jax.data.splits import Splits
+from con2em_jax.errors import Interrupted
+from con2em_jax.evaluation.predictor import Predictor
+from con2em_jax.evaluation.scores import Scorer
+from con2em_jax.parallel import hosts, memory
+from con2em_jax.parallel.devices import Devices
+from con2em_jax.training.journal import Journal
+from con2em_jax.training.meter import Meter, diverged
+from con2em_jax.training.signals import Stop
+from con2em_jax.training.step import Trainer, TrainState
+
+# Normalisation layers can keep a ruined network finite. This many times the loss of guessing is divergence too.
+RUINOUS_LOSS = 100
+
+
+@dataclass(frozen=True)
+class Loop:
+    config: ConfigDict
+    splits: Splits
+    trainer: Trainer
+    devices: Devices
+    journal: Journal
+    stop: Stop
+    profile_dir: Path
+
+    def run(self, state: TrainState, progress: dict[str, Any] | None, last_recorded: int) -> None:
+        """Trains to `train.steps` from a state on the devices, with the progress that its checkpoint kept."""
+        train, start = self.config.train, int(state.step)
+        workers = count_workers(self.config.data.workers)
+        predictor = Predictor(self.trainer.encoder, self.devices, train.microbatch)
+        scorer = Scorer(predictor, self.splits, self.config.data.image_size, workers)
+
+        if last_recorded == start:
+            progress = None
+        elif self._evaluates(start):  # the run was stopped between saving and recording
+            self._evaluate(scorer, start, state, Meter(progress))
+            progress = None
+        if start == train.steps:
+            return
+
+        update = self.devices.pmap(self.trainer.step, donate=True)
+        with read_ahead(self._load, range(start, train.steps), workers) as batches, contextlib.ExitStack() as profile:
+            batch = next(batches)
+            self._compile(update, state, batch)
+            self.stop.defer()
+            meter = Meter(progress)
+            for step in range(start + 1, train.steps + 1):
+                state, metrics = update(state, batch)
+                batch = next(batches, None)
+                meter.add(step, metrics)
+                self.journal.tick()
+
+                if train.profile_steps and step - start in (1, 1 + train.profile_steps):  # the first step warms up
+                    jax.block_until_ready(state)
+                    if step == start + 1 and hosts.is_lead():
+                        profile.enter_context(jax.profiler.trace(self.profile_dir))
+                    else:
+                        profile.close()
+
+                signal = self.stop.poll(step) if step < train.steps else 0
+                if signal or self._evaluates(step) or step % train.log_every == 0:
+                    self.journal.log(step, meter.read())
+                if signal:
+                    with self.journal.saving(step, state, meter.progress()):
+                        pass
+                    self.journal.prune()
+                    raise _interrupted(signal, step)
+                if self._evaluates(step):
+                    self._evaluate(scorer, step, state, meter)
+                    meter = Meter()
+
+    def _evaluates(self, step: int) -> bool:
+        return step % self.config.train.eval_every == 0 or step == self.config.train.steps
+
+    def _load(self, step: int) -> Any:
+        """Runs on a worker, so a batch is on the devices before its step begins."""
+        data, places = self.config.data, self.devices.places(self.trainer.batch_size)
+        crop = Cropper(data.image_size, data.crop_area, data.flip)
+        batch = training_batch(self.splits.dataset, self.splits.train, crop, self.config.seed, step, places)
+        return self.devices.distribute(batch)
+
+    def _compile(self, update: Any, state: TrainState, batch: Any) -> None:
+        """Compiles ahead of the first call, which keeps that out of `step_time` and tells what memory a step needs."""
+        compiled = update.lower(state, batch).compile()
+        if jax.default_backend() == "cpu":
+            needed = compiled.memory_analysis().temp_size_in_bytes * len(self.devices.local)
+            hosts.together(lambda: memory.check_fits_host(needed, self.trainer.images_at_once(self.devices.count)))
+
+    def _evaluate(self, scorer: Scorer, step: int, state: TrainState, meter: Meter) -> None:
+        def poll(index: int) -> None:
+            if signal := self.stop.poll(index):
+                raise _interrupted(signal, step)
+
+        parts = self.splits.validation + self.splits.test + self.splits.oracle
+        with self.journal.saving(step, state, meter.progress()):
+            scores = scorer(state.variables, parts, poll)
+        loss = sum(score.loss for score in scores[: len(self.splits.validation)]) / len(self.splits.validation)
+        if not loss < RUINOUS_LOSS * math.log(self.trainer.num_classes):
+            raise diverged(step, f"the validation loss is {loss:.3g}")
+        self.journal.record(step, meter.means(), parts, scores)
+
+
+def _interrupted(signal: int, step: int) -> Interrupted:
+    return Interrupted(signal, f"Stopped and saved at step {step}. The same command resumes the run.")

@@ -1,0 +1,175 @@
+"""A run, from a config and a work directory to a summary. The same call starts it, resumes it, or finds it done."""
+
+import contextlib
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+from ml_collections import ConfigDict
+
+from con2em_jax import config as configs
+from con2em_jax import console
+from con2em_jax.data import prepare
+from con2em_jax.data.splits import Splits, find_targets, split
+from con2em_jax.errors import DivergedError, UserError
+from con2em_jax.evaluation.summary import summarise
+from con2em_jax.methods import find_method, source_hash
+from con2em_jax.models.weights import locate_weights
+from con2em_jax.parallel import hardware, hosts
+from con2em_jax.parallel.devices import Devices
+from con2em_jax.parallel.memory import explain_exhaustion
+from con2em_jax.storage import records
+from con2em_jax.storage.manifest import Manifest, config_differences, data_differences
+from con2em_jax.storage.workdir import Workdir
+from con2em_jax.training.journal import Journal, accuracy_key
+from con2em_jax.training.loop import Loop
+from con2em_jax.training.setup import Setup
+from con2em_jax.training.signals import Stop
+from con2em_jax.training.step import TrainState
+
+
+def train(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
+    """Trains, or resumes, the run of `config` in `workdir`, and returns the content of its `summary.json`.
+
+    Raises:
+      UserError: for a bad setting, bad data or weights, or a work directory that holds something else.
+      DivergedError: if training blew up.
+      KeyboardInterrupt: after SIGTERM or Ctrl-C, once the run is saved.
+    """
+    config = hosts.together(lambda: configs.validate(config))
+    hardware.configure_process()
+    with contextlib.ExitStack() as stack:
+        stop = stack.enter_context(Stop().listening())
+        return _Run(config, Workdir(Path(workdir).expanduser()), stack).complete(stop)
+
+
+class _Run:
+    """The stages of a run, quick checks before slow work. Only the lead host sees the weights and the directory."""
+
+    def __init__(self, config: ConfigDict, workdir: Workdir, stack: contextlib.ExitStack) -> None:
+        self.config, self.workdir, self.stack = config, workdir, stack
+        self.stored: Manifest | None = None
+        self.weights: Path | None = None
+        self.weights_sha256: str | None = None
+        self.progress: dict[str, Any] | None = None
+
+    def complete(self, stop: Stop) -> dict[str, Any]:
+        config, data = self.config, self.config.data
+        collection = hosts.together(lambda: prepare.find_collection(data.name, data.root))
+        targets = hosts.together(lambda: find_targets(data.test_domains, collection.domains))
+        hosts.on_lead(self._open)
+        workers = prepare.count_workers(data.workers)
+        splits = hosts.together(
+            lambda: split(prepare.prepare(collection, data.cache_dir, workers), targets, config.trial)
+        )
+        self._check_hosts_match(splits)
+        if summary := hosts.on_lead(lambda: self._outcome(splits)):
+            return summary
+
+        setup, devices = Setup(config, len(splits.train), splits.num_learned), Devices.all()
+        with explain_exhaustion(setup.trainer.images_at_once(devices.count)):
+            state = devices.replicate(hosts.broadcast(lambda: self._start(setup, splits), setup.shapes))
+            progress, recorded = hosts.on_lead(lambda: (self.progress, [r["step"] for r in self.workdir.records]))
+            with contextlib.closing(Journal(self.workdir, config, splits, int(state.step))) as journal:
+                loop = Loop(config, splits, setup.trainer, devices, journal, stop, self.workdir.path / "profile")
+                try:
+                    loop.run(state, progress, max(recorded, default=0))
+                except DivergedError as error:
+                    message = str(error)
+                    hosts.on_lead(lambda: self.workdir.mark_diverged(message))
+                    raise
+        return hosts.on_lead(lambda: self._finish(splits))
+
+    def _open(self) -> None:
+        """Claims the directory, and checks the settings and the weights against it."""
+        self.stack.enter_context(self.workdir.claim())
+        self.stored, name = self.workdir.manifest(), self.config.model.weights
+        if self.stored:
+            self._refuse(config_differences(self.stored.config, self.config))
+            if name == self.stored.config.model.weights and self.workdir.checkpoints.steps():
+                self.weights_sha256 = self.stored.weights_sha256  # so a resumed run needs no network
+                return
+        if name != "none":
+            self.weights = locate_weights(name)
+            with self.weights.open("rb") as file:
+                self.weights_sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+        if self.stored and self.weights_sha256 != self.stored.weights_sha256:
+            self._refuse([f"model.weights: was {self.stored.config.model.weights!r}, now {name!r}, with other content"])
+
+    def _check_hosts_match(self, splits: Splits) -> None:
+        own = [self.config.to_dict(), splits.dataset.describe(), jax.local_device_count()]
+        (config, data, count), *others = hosts.exchange(own)
+        for host, (other, other_data, other_count) in enumerate(others, 1):
+            differences = config_differences(ConfigDict(config), ConfigDict(other)) + data_differences(data, other_data)
+            differences += [
+                f"{key}: was {was}, now {now}"
+                for key, was, now in [
+                    ("devices", count, other_count),
+                    *(
+                        (f"train.{k}", config["train"][k], other["train"][k])
+                        for k in ("steps", "microbatch", "log_every")
+                    ),
+                ]
+                if was != now
+            ]
+            if differences:
+                listed = "".join(f"\n  {line}" for line in dict.fromkeys(differences))
+                raise UserError(f"Host {host} differs from host 0:{listed}\nStart every host with the same command.")
+
+    def _outcome(self, splits: Splits) -> dict[str, Any] | None:
+        """Checks the data and the method's code against the directory. Returns the summary of a finished run."""
+        if not self.stored:
+            return None
+        self._refuse(data_differences(self.stored.data, splits.dataset.describe()))
+        if self.stored.method_sha256 != source_hash(find_method(self.config.method.name)):
+            console.warn(f"the code of {self.config.method.name} has changed since this run began.")
+        summary = self.workdir.outcome(self.config.train.steps)
+        if summary:
+            console.note(f"The run in {self.workdir.path} is finished. Raise train.steps to continue it.")
+        return summary
+
+    def _start(self, setup: Setup, splits: Splits) -> TrainState:
+        """The state to go on from, on the host. A new `config.json` is written only once the weights have loaded."""
+        hardware.announce_devices()
+        _announce_data(splits)
+        if found := self.workdir.resume():
+            step, items, self.progress = found
+            state = setup.restored_state(items)
+            console.note(f"Resuming from step {step}.")
+        else:
+            state = setup.fresh_state(setup.encoder_variables(self.weights))
+        code = self.stored.method_sha256 if self.stored and found else source_hash(find_method(self.config.method.name))
+        classes = splits.classes[: splits.num_learned]
+        Manifest(self.config, classes, splits.dataset.describe(), self.weights_sha256, code).write(self.workdir.path)
+        return state
+
+    def _finish(self, splits: Splits) -> dict[str, Any]:
+        best = records.select(self.workdir.records)
+        accuracies = [best[accuracy_key(part.domain, part.name)] for part in splits.test]
+        summary = summarise(splits, self.config.train.steps, best["step"], best["val_accuracy"], accuracies)
+        self.workdir.finish(summary)
+        return summary
+
+    def _refuse(self, differences: list[str]) -> None:
+        if differences:
+            listed = "".join(f"\n  {line}" for line in differences)
+            raise UserError(
+                f"{self.workdir.path} holds a different run:{listed}\nChange these back, or choose a new --workdir."
+            )
+
+
+def _announce_data(splits: Splits) -> None:
+    dataset = splits.dataset
+    sources, targets = (
+        ", ".join(dataset.domains[part.domain] for part in parts) for parts in (splits.train, splits.test)
+    )
+    images = sum(len(part.rows) for part in splits.train)
+    console.note(
+        f"Training on {images} images of {splits.num_learned} classes from {sources}. Held out: {targets or 'none'}."
+    )
+    for name in dataset.unreadable:
+        console.warn(f"{name} is no readable image, and is left out.")
+    if unseen := splits.classes[splits.num_learned :]:
+        console.warn(f"only a target has the classes {', '.join(unseen)}. Their images count as mistakes.")

@@ -1,0 +1,127 @@
+"""The train state, and the pure step that every method shares."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from con2em_jax.evaluation import predictor
+from con2em_jax.methods.contract import Batch, Learned, Metrics, Params, Parts, Rule
+from con2em_jax.models.affine import Affine
+from con2em_jax.parallel import devices
+
+# The random streams. A key is the root key folded with its stream, then with the step.
+ENCODER, HEAD, METHOD, COLOUR, DROPOUT, DRAWS = range(6)
+
+
+class TrainState(NamedTuple):
+    """Arrays only, the same on every device."""
+
+    step: jax.Array  # the updates made so far
+    learned: Learned  # parameters, optimizer state, and the method's own state, such as the bank
+    stats: dict[str, Any]  # the encoder's frozen collections
+    key: jax.Array
+    settings: dict[str, Any]  # the numbers that fix no shape, so that runs which differ in them share a program
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """All that prediction needs."""
+        return {"params": self.learned.params, "stats": self.stats}
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """All that is fixed when the step is compiled.
+
+    Attributes:
+      method: `(parts, **numeric settings) → Rule`.
+      augment: `(image, key) →` the encoder's input, for one example.
+      batch_size: B, for each domain and over all devices.
+      microbatch: the most images that a device encodes at once; 0 for no bound.
+    """
+
+    method: Callable[..., Rule]
+    encoder: nn.Module
+    augment: Callable[[jax.Array, jax.Array], jax.Array]
+    num_domains: int
+    num_classes: int
+    num_features: int
+    batch_size: int
+    microbatch: int = 0
+
+    def init(self, encoder_variables: Mapping[str, Any], key: jax.Array, settings: dict[str, Any]) -> TrainState:
+        """The state before the first update.
+
+        `settings` holds "learning_rate", "weight_decay", "dropout", and the method's numbers under "method".
+        """
+        head = Affine(self.num_classes).init(jax.random.fold_in(key, HEAD), jnp.zeros((1, self.num_features)))
+        params = {"encoder": encoder_variables["params"], "head": head["params"]}
+        stats = {name: value for name, value in encoder_variables.items() if name != "params"}
+        state = TrainState(jnp.zeros((), jnp.int32), Learned(params, (), ()), stats, key, settings)
+        return state._replace(learned=self._rule(state).init(params, jax.random.fold_in(key, METHOD)))
+
+    def step(self, state: TrainState, share: tuple[jax.Array, jax.Array]) -> tuple[TrainState, Metrics]:
+        """One update, under `Devices.pmap`, from this device's images [N, b, H, W, C] and labels [N, b]."""
+        images, labels = share
+        # An example's key follows its place in the whole batch, so it is the same on any number of devices.
+        places = jnp.arange(self.num_domains)[:, None] * self.batch_size + devices.own_places(labels.shape[1])
+        colour_key = _key(state, COLOUR)
+        augment = jax.vmap(jax.vmap(lambda image, place: self.augment(image, jax.random.fold_in(colour_key, place))))
+        batch = Batch(augment(images, places), devices.gather(labels, self.batch_size, axis=1), state.step)
+
+        rule = self._rule(state)
+        learned, metrics = rule.update(state.learned, batch, rule.draw(_key(state, DRAWS), batch))
+        learned = learned._replace(state=devices.agree(learned.state))
+        return state._replace(step=state.step + 1, learned=learned), devices.agree(metrics)
+
+    def images_at_once(self, num_devices: int) -> int:
+        """The most images that one device encodes at a time."""
+        share = self.num_domains * -(-self.batch_size // num_devices)
+        return min(self.microbatch or share, share)
+
+    def _rule(self, state: TrainState) -> Rule:
+        parts = Parts(
+            num_domains=self.num_domains,
+            num_classes=self.num_classes,
+            num_features=self.num_features,
+            learning_rate=state.settings["learning_rate"],
+            weight_decay=state.settings["weight_decay"],
+            encode=functools.partial(self._encode, state),
+            classify=predictor.classify,
+            grad=devices.value_and_grad,
+        )
+        return self.method(parts, **state.settings["method"])
+
+    def _encode(self, state: TrainState, params: Params, images: jax.Array, repeat: int = 0) -> jax.Array:
+        """`Parts.encode`: this device's images [N, b, H, W, C] → the whole batch's features [N, B, F]."""
+        encode = functools.partial(predictor.encode, self.encoder, {"params": params, "stats": state.stats})
+        features = in_microbatches(encode, images.reshape(-1, *images.shape[2:]), self.microbatch)
+        features = features.astype(jnp.promote_types(features.dtype, jnp.float32))
+        features = devices.gather(features.reshape(*images.shape[:2], -1), self.batch_size, axis=1)
+
+        keep = 1 - state.settings["dropout"]
+        kept = jax.random.bernoulli(jax.random.fold_in(_key(state, DROPOUT), repeat), keep, features.shape)
+        return jnp.where(kept, features / keep, 0)
+
+
+def in_microbatches(encode: Callable[[jax.Array], jax.Array], images: jax.Array, limit: int) -> jax.Array:
+    """`encode(images)`, holding the activations of at most `limit` images at a time.
+
+    Only the features are kept, and the backward pass encodes each piece again. That costs a second forward pass, but
+    unlike gradient accumulation it is exact for a loss that couples the examples.
+    """
+    if not 0 < limit < len(images):
+        return encode(images)
+    pieces = -(-len(images) // limit)
+    padding = [(0, -len(images) % pieces)] + [(0, 0)] * (images.ndim - 1)
+    stacked = jnp.pad(images, padding, mode="edge").reshape(pieces, -1, *images.shape[1:])
+    features = jax.lax.map(jax.checkpoint(encode, prevent_cse=False), stacked)
+    return features.reshape(-1, features.shape[-1])[: len(images)]
+
+
+def _key(state: TrainState, stream: int) -> jax.Array:
+    return jax.random.fold_in(jax.random.fold_in(state.key, stream), state.step)

@@ -1,0 +1,15 @@
+"""PACS as in the paper: ResNet-50, 224 pixels, 32 images a domain, 5,000 steps. Meant for a GPU.
+
+python train.py --config=configs/pacs.py --workdir=runs/pacs --config.data.root=PACS --config.data.test_domains=sketch
+"""
+
+from ml_collections import ConfigDict
+
+from con2em_jax import default_config, set_method
+
+
+def get_config(method: str = "con2em") -> ConfigDict:
+    config = default_config()  # the defaults are the paper's
+    config.data.name = "pacs"
+    config.data.test_domains = "sketch"
+    return set_method(config, method)
