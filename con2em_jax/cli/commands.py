@@ -18,7 +18,7 @@ from con2em_jax.training import run
 
 
 def train(options: argparse.Namespace, overrides: Mapping[str, str]) -> None:
-    _quieten_libraries()
+    _configure()
     config = validate(load_config(options.config, overrides))
     cluster.join(options.coordinator, options.num_processes, options.process_id)
     workdir = options.workdir
@@ -31,11 +31,10 @@ def train(options: argparse.Namespace, overrides: Mapping[str, str]) -> None:
 
 
 def eval(options: argparse.Namespace, overrides: Mapping[str, str]) -> None:
-    _quieten_libraries()
+    _configure()
     paths = ("data.root", "data.cache_dir")
     for key in overrides.keys() - paths:
         raise unknown_name("setting for eval", key, paths)
-    hardware.configure_process()
     hardware.announce_devices()
     root, cache_dir = map(overrides.get, paths)
     _show(restored.evaluate(options.workdir, options.step, root=root, cache_dir=cache_dir), options.json)
@@ -45,6 +44,7 @@ def _show(summary: Mapping[str, Any], as_json: bool) -> None:
     print(json.dumps(summary, indent=2) if as_json else format_summary(summary))
 
 
-def _quieten_libraries() -> None:
-    """Orbax and tfds log their own affairs as warnings. What concerns the user reaches us as an exception."""
+def _configure() -> None:
+    hardware.configure_process()
+    # Orbax and tfds log their own affairs as warnings. What concerns the user reaches us as an exception.
     logging.getLogger("absl").setLevel(logging.CRITICAL)

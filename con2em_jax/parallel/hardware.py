@@ -1,5 +1,6 @@
 """What this machine has, and the process settings that make the most of it."""
 
+import importlib.metadata
 import os
 import subprocess
 
@@ -9,11 +10,15 @@ from con2em_jax import allocator, console, files
 
 
 def configure_process() -> None:
-    """Turns on JAX's compilation cache, unless the user chose one, and on a CPU keeps freed memory for reuse."""
+    """Turns on JAX's compilation cache, unless the user chose one, and on a CPU keeps freed memory for reuse.
+
+    Call it before JAX computes anything: threads that have started already keep the allocator's old ways.
+    """
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(files.cache_home() / "jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    if jax.default_backend() == "cpu":
+    has_plugin = importlib.metadata.entry_points(group="jax_plugins")  # asking JAX for its backend would start it
+    if os.environ.get("JAX_PLATFORMS") == "cpu" or not (has_plugin and count_gpus()):
         allocator.keep_freed_memory()
 
 

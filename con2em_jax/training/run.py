@@ -38,8 +38,8 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]
       DivergedError: if training blew up.
       KeyboardInterrupt: after SIGTERM or Ctrl-C, once the run is saved.
     """
-    config = hosts.together(lambda: configs.validate(config))
     hardware.configure_process()
+    config = hosts.together(lambda: configs.validate(config))
     with contextlib.ExitStack() as stack:
         stop = stack.enter_context(Stop().listening())
         return _Run(config, Workdir(Path(workdir).expanduser()), stack).complete(stop)
