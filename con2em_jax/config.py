@@ -45,6 +45,9 @@ SETTINGS = {
     "method.name": Setting("con2em", choices=tuple(METHODS)),
 }
 
+# These describe a machine rather than a run. Data and weights are compared by content instead of by path.
+HOST_SETTINGS = {"data.root", "data.cache_dir", "data.workers", "model.weights"}
+
 
 def default_config() -> ConfigDict:
     """The protocol's settings for photos. Amend them, then call `set_method`."""

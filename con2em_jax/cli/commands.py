@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -48,3 +49,11 @@ def _configure() -> None:
     hardware.configure_process()
     # Orbax and tfds log their own affairs as warnings. What concerns the user reaches us as an exception.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)
+    sys.unraisablehook = _hide_stragglers
+
+
+def _hide_stragglers(event: Any) -> None:
+    """When one array of a checkpoint fails, the others finish after Orbax has closed its loop. That is no news."""
+    if str(event.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(event)

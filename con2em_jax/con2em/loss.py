@@ -110,7 +110,9 @@ class Con2EM:
         queries = {"observed": (observed, targets, [cells.ids]), "generated": (generated, targets, [cells.ids])}
         if self.mixup:
             partner = cells.slot[draws.partner[cells.ids]]
-            mixed, mixed_targets = jax.tree.map(lambda v: augmentation.mix(v, partner, draws.gamma), (observed, targets))
+            mixed, mixed_targets = jax.tree.map(
+                lambda v: augmentation.mix(v, partner, draws.gamma), (observed, targets)
+            )
             queries["mixed"] = (mixed, mixed_targets, [cells.ids, cells.ids[partner]])
 
         classifier, variables = DistributionClassifier(self.num_classes), {"params": params["classifier"]}

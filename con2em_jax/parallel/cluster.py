@@ -9,7 +9,7 @@ import jax
 from con2em_jax.errors import UserError
 from con2em_jax.parallel.hardware import count_gpus
 
-HEARTBEAT_SECONDS = 60  # how long a host may be silent before the others give up
+HEARTBEAT_SECONDS = 30  # how long a host may be silent before the others give up
 
 
 def join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:

@@ -17,16 +17,8 @@ from con2em_jax.errors import UserError
 NAME = "config.json"
 FORMAT, VERSION = "con2em-workdir", 1  # covers all of a work directory's files
 
-# These don't change what a run learns. Data and weights are compared by content instead of by path.
-_FREE = {
-    "data.root",
-    "data.cache_dir",
-    "data.workers",
-    "model.weights",
-    "train.microbatch",
-    "train.log_every",
-    "train.profile_steps",
-}
+# These don't change what a run learns.
+_FREE = configs.HOST_SETTINGS | {"train.microbatch", "train.log_every", "train.profile_steps"}
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tensorflow-datasets", "grain", "numpy", "pillow")
 
 

@@ -27,11 +27,20 @@ class Journal:
         self._bar = console.progress(
             None, "Training", total=config.train.steps, initial=start, unit="step", disable=not hosts.is_lead()
         )
+        self._profiler = contextlib.ExitStack()
 
     def close(self) -> None:
+        self._profiler.close()
         self._bar.close()
         if self._events:
             self._events.close()
+
+    def profile(self, on: bool) -> None:
+        if on and hosts.is_lead():
+            console.note(f"Profiling into {self._workdir.path / 'profile'}.")
+            self._profiler.enter_context(jax.profiler.trace(self._workdir.path / "profile"))
+        else:
+            self._profiler.close()
 
     def tick(self) -> None:
         self._bar.update()
@@ -41,23 +50,23 @@ class Journal:
         if self._events:
             self._events.scalars(step, {f"train/{name}": value for name, value in metrics.items()})
 
+    def save(self, step: int, state: TrainState, progress: Mapping[str, Any]) -> None:
+        hosts.together(lambda: self._save(step, state, progress))
+        hosts.on_lead(self._workdir.prune)
+
     @contextlib.contextmanager
     def saving(self, step: int, state: TrainState, progress: Mapping[str, Any]) -> Iterator[None]:
         """Saves a checkpoint while the block runs, and waits for it even if the block raises."""
-
-        def save() -> None:
-            if hosts.is_lead() and step not in self._workdir.checkpoints.steps():
-                self._workdir.checkpoints.save(step, jax.device_get(to_items(state)), progress)
-
         with ThreadPoolExecutor(1) as pool:
-            saved = pool.submit(save)
+            saved = pool.submit(self._save, step, state, progress)
             try:
                 yield
             finally:
                 hosts.together(saved.result)
 
-    def prune(self) -> None:
-        hosts.on_lead(self._workdir.prune)
+    def _save(self, step: int, state: TrainState, progress: Mapping[str, Any]) -> None:
+        if hosts.is_lead() and step not in self._workdir.checkpoints.steps():
+            self._workdir.checkpoints.save(step, jax.device_get(to_items(state)), progress)
 
     def record(self, step: int, means: Mapping[str, float], parts: Sequence[Part], scores: Sequence[Score]) -> None:
         """Adds a line to `results.jsonl`. The parts begin with the validation's."""

@@ -1,9 +1,8 @@
 """The loop: update, log, save, evaluate, and stop when asked."""
 
 import contextlib
+import itertools
 import math
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -27,60 +26,52 @@ from con2em_jax.training.step import Trainer, TrainState
 RUINOUS_LOSS = 100
 
 
-@dataclass(frozen=True)
 class Loop:
-    config: ConfigDict
-    splits: Splits
-    trainer: Trainer
-    devices: Devices
-    journal: Journal
-    stop: Stop
-    profile_dir: Path
+    def __init__(
+        self, config: ConfigDict, splits: Splits, trainer: Trainer, devices: Devices, journal: Journal
+    ) -> None:
+        self.config, self.splits, self.trainer, self.devices, self.journal = config, splits, trainer, devices, journal
+        self.workers = count_workers(config.data.workers)
+        predictor = Predictor(trainer.encoder, devices, config.train.microbatch)
+        self.scorer = Scorer(predictor, splits, config.data.image_size, self.workers)
+        self.stop = Stop()
 
     def run(self, state: TrainState, progress: dict[str, Any] | None, last_recorded: int) -> None:
         """Trains to `train.steps` from a state on the devices, with the progress that its checkpoint kept."""
         train, start = self.config.train, int(state.step)
-        workers = count_workers(self.config.data.workers)
-        predictor = Predictor(self.trainer.encoder, self.devices, train.microbatch)
-        scorer = Scorer(predictor, self.splits, self.config.data.image_size, workers)
-
         if last_recorded == start:
             progress = None
         elif self._evaluates(start):  # the run was stopped between saving and recording
-            self._evaluate(scorer, start, state, Meter(progress))
+            self._evaluate(start, state, Meter(progress))
             progress = None
         if start == train.steps:
             return
 
         update = self.devices.pmap(self.trainer.step, donate=True)
-        with read_ahead(self._load, range(start, train.steps), workers) as batches, contextlib.ExitStack() as profile:
-            batch = next(batches)
-            self._compile(update, state, batch)
-            self.stop.defer()
+        with (
+            read_ahead(self._load, range(start, train.steps), self.workers) as batches,
+            contextlib.ExitStack() as stack,
+        ):
+            first = next(batches)
+            self._compile(update, state, first)
+            stack.enter_context(self.stop.listening())
             meter = Meter(progress)
-            for step in range(start + 1, train.steps + 1):
+            for step, batch in enumerate(itertools.chain([first], batches), start + 1):
                 state, metrics = update(state, batch)
-                batch = next(batches, None)
                 meter.add(step, metrics)
                 self.journal.tick()
-
                 if train.profile_steps and step - start in (1, 1 + train.profile_steps):  # the first step warms up
                     jax.block_until_ready(state)
-                    if step == start + 1 and hosts.is_lead():
-                        profile.enter_context(jax.profiler.trace(self.profile_dir))
-                    else:
-                        profile.close()
+                    self.journal.profile(on=step == start + 1)
 
-                signal = self.stop.poll(step) if step < train.steps else 0
+                signal = self.stop.poll(step)
                 if signal or self._evaluates(step) or step % train.log_every == 0:
                     self.journal.log(step, meter.read())
                 if signal:
-                    with self.journal.saving(step, state, meter.progress()):
-                        pass
-                    self.journal.prune()
+                    self.journal.save(step, state, meter.progress())
                     raise _interrupted(signal, step)
                 if self._evaluates(step):
-                    self._evaluate(scorer, step, state, meter)
+                    self._evaluate(step, state, meter)
                     meter = Meter()
 
     def _evaluates(self, step: int) -> bool:
@@ -100,14 +91,14 @@ class Loop:
             needed = compiled.memory_analysis().temp_size_in_bytes * len(self.devices.local)
             hosts.together(lambda: memory.check_fits_host(needed, self.trainer.images_at_once(self.devices.count)))
 
-    def _evaluate(self, scorer: Scorer, step: int, state: TrainState, meter: Meter) -> None:
+    def _evaluate(self, step: int, state: TrainState, meter: Meter) -> None:
         def poll(index: int) -> None:
             if signal := self.stop.poll(index):
                 raise _interrupted(signal, step)
 
         parts = self.splits.validation + self.splits.test + self.splits.oracle
         with self.journal.saving(step, state, meter.progress()):
-            scores = scorer(state.variables, parts, poll)
+            scores = self.scorer(state.variables, parts, poll)
         loss = sum(score.loss for score in scores[: len(self.splits.validation)]) / len(self.splits.validation)
         if not loss < RUINOUS_LOSS * math.log(self.trainer.num_classes):
             raise diverged(step, f"the validation loss is {loss:.3g}")

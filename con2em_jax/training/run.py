@@ -26,7 +26,6 @@ from con2em_jax.storage.workdir import Workdir
 from con2em_jax.training.journal import Journal, accuracy_key
 from con2em_jax.training.loop import Loop
 from con2em_jax.training.setup import Setup
-from con2em_jax.training.signals import Stop
 from con2em_jax.training.step import TrainState
 
 
@@ -41,8 +40,7 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]
     hardware.configure_process()
     config = hosts.together(lambda: configs.validate(config))
     with contextlib.ExitStack() as stack:
-        stop = stack.enter_context(Stop().listening())
-        return _Run(config, Workdir(Path(workdir).expanduser()), stack).complete(stop)
+        return _Run(config, Workdir(Path(workdir).expanduser()), stack).complete()
 
 
 class _Run:
@@ -55,7 +53,7 @@ class _Run:
         self.weights_sha256: str | None = None
         self.progress: dict[str, Any] | None = None
 
-    def complete(self, stop: Stop) -> dict[str, Any]:
+    def complete(self) -> dict[str, Any]:
         config, data = self.config, self.config.data
         collection = hosts.together(lambda: prepare.find_collection(data.name, data.root))
         targets = hosts.together(lambda: find_targets(data.test_domains, collection.domains))
@@ -64,7 +62,7 @@ class _Run:
         splits = hosts.together(
             lambda: split(prepare.prepare(collection, data.cache_dir, workers), targets, config.trial)
         )
-        self._check_hosts_match(splits)
+        _check_hosts_match(config, splits)
         if summary := hosts.on_lead(lambda: self._outcome(splits)):
             return summary
 
@@ -73,7 +71,7 @@ class _Run:
             state = devices.replicate(hosts.broadcast(lambda: self._start(setup, splits), setup.shapes))
             progress, recorded = hosts.on_lead(lambda: (self.progress, [r["step"] for r in self.workdir.records]))
             with contextlib.closing(Journal(self.workdir, config, splits, int(state.step))) as journal:
-                loop = Loop(config, splits, setup.trainer, devices, journal, stop, self.workdir.path / "profile")
+                loop = Loop(config, splits, setup.trainer, devices, journal)
                 try:
                     loop.run(state, progress, max(recorded, default=0))
                 except DivergedError as error:
@@ -97,26 +95,6 @@ class _Run:
                 self.weights_sha256 = hashlib.file_digest(file, "sha256").hexdigest()
         if self.stored and self.weights_sha256 != self.stored.weights_sha256:
             self._refuse([f"model.weights: was {self.stored.config.model.weights!r}, now {name!r}, with other content"])
-
-    def _check_hosts_match(self, splits: Splits) -> None:
-        own = [self.config.to_dict(), splits.dataset.describe(), jax.local_device_count()]
-        (config, data, count), *others = hosts.exchange(own)
-        for host, (other, other_data, other_count) in enumerate(others, 1):
-            differences = config_differences(ConfigDict(config), ConfigDict(other)) + data_differences(data, other_data)
-            differences += [
-                f"{key}: was {was}, now {now}"
-                for key, was, now in [
-                    ("devices", count, other_count),
-                    *(
-                        (f"train.{k}", config["train"][k], other["train"][k])
-                        for k in ("steps", "microbatch", "log_every")
-                    ),
-                ]
-                if was != now
-            ]
-            if differences:
-                listed = "".join(f"\n  {line}" for line in dict.fromkeys(differences))
-                raise UserError(f"Host {host} differs from host 0:{listed}\nStart every host with the same command.")
 
     def _outcome(self, splits: Splits) -> dict[str, Any] | None:
         """Checks the data and the method's code against the directory. Returns the summary of a finished run."""
@@ -158,6 +136,16 @@ class _Run:
             raise UserError(
                 f"{self.workdir.path} holds a different run:{listed}\nChange these back, or choose a new --workdir."
             )
+
+
+def _check_hosts_match(config: ConfigDict, splits: Splits) -> None:
+    """Hosts that differ would hang, or train on a mixture without a word."""
+    own = {key: value for key, value in configs.flatten(config).items() if key not in configs.HOST_SETTINGS}
+    lead, *others = hosts.exchange(own | {"data": splits.dataset.fingerprint, "devices": jax.local_device_count()})
+    for host, other in enumerate(others, 1):
+        if differing := [key for key in lead if lead[key] != other.get(key)]:
+            listed = "".join(f"\n  {key}: {other.get(key)!r}, not {lead[key]!r}" for key in differing)
+            raise UserError(f"Host {host} differs from host 0:{listed}\nStart every host with the same command.")
 
 
 def _announce_data(splits: Splits) -> None:

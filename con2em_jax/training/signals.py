@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 
-from con2em_jax.errors import Interrupted
 from con2em_jax.parallel import hosts
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -16,24 +15,23 @@ _HOSTS_AGREE_EVERY = 10  # steps; asking the other hosts makes this one wait for
 
 
 class Stop:
-    """Until `defer`, a signal ends the run at once. From then on it waits for `poll`, and a second Ctrl-C does not."""
+    """While `listening`, a signal waits for `poll`, though a second Ctrl-C does not.
+
+    Before the first update there is nothing to save, so a signal may end the process as it always does.
+    """
 
     def __init__(self) -> None:
         self._received = 0
-        self._deferred = False
 
     @contextlib.contextmanager
-    def listening(self) -> Iterator["Stop"]:
+    def listening(self) -> Iterator[None]:
         signals = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
         previous = {number: signal.signal(number, self._handle) for number in signals}
         try:
-            yield self
+            yield
         finally:
             for number, handler in previous.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-    def defer(self) -> None:
-        self._deferred = True
 
     def poll(self, count: int) -> int:
         """The signal that any host has received, or 0. Hosts that pass the same `count` get the same answer."""
@@ -42,6 +40,6 @@ class Stop:
         return max(hosts.exchange(self._received))
 
     def _handle(self, number: int, frame: Any) -> None:
-        if not self._deferred or number == self._received == signal.SIGINT:
-            raise Interrupted(number, "Stopped. The same command resumes the run.")
+        if number == self._received == signal.SIGINT:
+            raise KeyboardInterrupt
         self._received = number
