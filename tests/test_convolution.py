@@ -57,6 +57,7 @@ def test_conv_matches_native_in_float64(case):
 
 @pytest.mark.parametrize("case", [WINOGRAD[1], PATCHES[4]], ids=str)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float32, 1e-5), (jnp.bfloat16, 1e-2)])
+@pytest.mark.usefixtures("optimised")
 def test_conv_matches_native_in_lower_precision(case, dtype, tolerance):
     assert_conv_matches(case, dtype, tolerance)
 

@@ -20,6 +20,7 @@ from con2em_jax.models.encoders import create_encoder
 from con2em_jax.models.weights import load_weights, locate_weights
 
 REFERENCE = json.loads((Path(__file__).parent / "reference" / "encoders.json").read_text())
+pytestmark = pytest.mark.usefixtures("optimised")
 RESNET18, RESNET50 = "timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"
 
 

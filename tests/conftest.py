@@ -1,0 +1,54 @@
+"""Every test sees four simulated devices, and caches of its own."""
+
+import atexit
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+_home_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+os.environ.setdefault("HF_HOME", str(_home_cache / "huggingface"))  # downloaded weights are worth keeping
+os.environ.setdefault("PIP_CACHE_DIR", str(_home_cache / "pip"))
+os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="con2em-tests-")
+atexit.register(shutil.rmtree, os.environ["XDG_CACHE_HOME"], ignore_errors=True)
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # toy programs take longer to optimise than to run
+os.environ.pop("SLURM_STEP_NUM_TASKS", None)
+
+import jax  # noqa: E402
+import pytest  # noqa: E402
+
+from con2em_jax import train  # noqa: E402
+from con2em_jax.parallel.hardware import configure_process  # noqa: E402
+from tests import toys  # noqa: E402
+
+configure_process()
+
+
+@pytest.fixture
+def optimised():
+    """Compiles as users do, for the tests of exact figures and of real networks."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Three sites of coloured squares. Copy it before changing it."""
+    return toys.write_sites(tmp_path_factory.mktemp("photos"))
+
+
+@pytest.fixture(scope="session")
+def finished(photos, tmp_path_factory):
+    """A toy run that was left alone, on four devices. Copy it before changing it."""
+    workdir = tmp_path_factory.mktemp("finished")
+    train(toys.config(photos), workdir)
+    return workdir
+
+
+@pytest.fixture
+def run(finished, tmp_path):
+    """A copy of the finished run."""
+    return shutil.copytree(finished, tmp_path / "run")

@@ -1,0 +1,123 @@
+"""Con2EM's mathematics, against reference numbers and its defining properties."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from con2em_jax import Bank, Con2EM
+from con2em_jax.con2em.classifier import BANDWIDTHS, squared_distances
+from con2em_jax.con2em.loss import Draws
+from con2em_jax.con2em.statistics import Gaussian
+from con2em_jax.evaluation.predictor import classify
+from tests import toys
+
+REFERENCE = toys.reference("con2em")
+
+
+def as_params(flat):
+    def layer(name):
+        return {part: jnp.array(flat[f"{name}.{part}"]) for part in ("kernel", "bias")}
+
+    statistics = {"mean": layer("mean"), "logvar": layer("logvar")}
+    return {"head": layer("head"), "statistics": statistics, "classifier": {"head": layer("distribution_head")}}
+
+
+def follow_reference(**changes):
+    """For each reference step: the loss, bank, metrics and gradients that we compute."""
+    settings = REFERENCE["settings"]
+    module = Con2EM(2, 3, 5, **{"rho": settings["ρ"], "lam": settings["λ"], "beta": settings["β"], **changes})
+
+    def loss(params, features, bank, labels, draws):
+        return module.loss(params, bank, lambda z: classify(params, z), features, labels, draws)
+
+    evaluate = jax.jit(jax.value_and_grad(loss, argnums=(0, 1), has_aux=True))
+    params, bank = as_params(REFERENCE["parameters"]), module.init(jax.random.key(0))[1]
+    for step in REFERENCE["steps"]:
+        draws = Draws(**{name: jnp.array(value) for name, value in step["draws"].items()})
+        inputs = jnp.array(step["features"]), bank, jnp.array(step["labels"]), draws
+        (total, (bank, metrics)), gradients = evaluate(params, *inputs)
+        yield step, total, bank, metrics, gradients
+
+
+@pytest.mark.usefixtures("optimised")
+@pytest.mark.parametrize(("x64", "tolerance"), [(True, 1e-9), (False, 1e-5)])
+def test_losses_bank_and_gradients_match_the_reference(x64, tolerance):
+    assert list(BANDWIDTHS) == REFERENCE["settings"]["bandwidths"]
+    with jax.enable_x64(x64):
+        for step, total, bank, metrics, gradients in follow_reference():
+            assert total.dtype == (jnp.float64 if x64 else jnp.float32)
+            losses = {name: total if name == "total" else metrics[f"loss_{name}"] for name in step["losses"]}
+            toys.assert_close(losses, step["losses"], tolerance)
+            toys.assert_close(bank, Bank(**{name: np.array(value) for name, value in step["bank"].items()}), tolerance)
+            expected = as_params(step["gradients"]), np.array(step["gradients"]["features"])
+            toys.assert_close(gradients, expected, tolerance)
+
+
+@pytest.mark.parametrize(
+    ("changes", "distribution_terms"), [({"beta": 0.0}, []), ({"mixup": False}, ["observed", "generated"])]
+)
+def test_ablations_drop_their_terms(changes, distribution_terms):
+    for step, total, *_ in follow_reference(**changes):
+        terms = step["losses"]
+        distribution = REFERENCE["settings"]["β"] * sum(terms[name] for name in distribution_terms)
+        np.testing.assert_allclose(total, terms["real"] + terms["resampled"] + distribution, atol=1e-5)
+
+
+@pytest.mark.parametrize(("domains", "classes", "batch"), [(1, 2, 1), (2, 3, 9), (3, 20, 4)])
+def test_any_batch_gives_finite_gradients_and_touches_only_its_cells(domains, classes, batch):
+    module, rng = Con2EM(domains, classes, 6), np.random.default_rng(classes)
+    params, bank = module.init(jax.random.key(0))
+    head = rng.normal(size=(6, classes))
+
+    @jax.jit
+    def step(bank, features, labels, key):
+        draws = module.draw(key, labels)
+        gradients, (bank, _) = jax.grad(module.loss, has_aux=True)(
+            params, bank, lambda z: z @ head, features, labels, draws
+        )
+        return gradients, bank, draws
+
+    for index in range(20):
+        labels = rng.integers(rng.integers(1, classes + 1), size=(domains, batch))
+        present = np.array([np.isin(np.arange(classes), row) for row in labels])
+        gradients, new, draws = jax.device_get(
+            step(bank, rng.normal(size=(domains, batch, 6)), labels, jax.random.key(index))
+        )
+
+        assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradients))
+        assert sorted(draws.partner[present.ravel()]) == list(np.flatnonzero(present))
+        assert (draws.partner[~present.ravel()] == -1).all()
+        np.testing.assert_array_equal(new.seen, bank.seen | present)
+        np.testing.assert_array_equal((new.mean != bank.mean).any(axis=-1), present)
+        bank = new
+
+
+def test_partners_are_uniform_and_gamma_follows_alpha():
+    labels, keys = jnp.array([[0, 0, 3, 4]]), jax.random.split(jax.random.key(0), 3000)
+    draws = jax.vmap(lambda key: Con2EM(1, 5, 2, alpha=0.2).draw(key, labels))(keys)
+    _, counts = np.unique(draws.partner, axis=0, return_counts=True)
+    assert len(counts) == 6
+    np.testing.assert_allclose(counts / 3000, 1 / 6, atol=0.03)
+    np.testing.assert_allclose(np.var(draws.gamma), 1 / (4 * (2 * 0.2 + 1)), rtol=0.05)
+
+
+def test_distances_stay_accurate_at_the_width_of_resnet50():
+    mean, std = np.random.default_rng(0).normal(0, 0.003, (2, 12, 2048)).astype(np.float32)
+    std += 1
+    bank = Bank(mean.reshape(3, 4, -1), std.reshape(3, 4, -1), np.ones((3, 4), bool))
+    points = np.concatenate([mean, std], axis=1).astype(float)
+    found = squared_distances(Gaussian(mean, std), bank, near=(np.arange(12),))
+    np.testing.assert_allclose(found, ((points[:, None] - points) ** 2).sum(axis=-1), rtol=1e-5, atol=0)
+
+
+def test_domain_net_needs_no_array_of_queries_by_cells_by_features():
+    module, labels = Con2EM(5, 345, 2048), jnp.zeros((5, 32), int)
+
+    def gradients(params, bank, features, key):
+        draws = module.draw(key, labels)
+        return jax.grad(module.loss, has_aux=True)(params, bank, lambda z: z[:, :345], features, labels, draws)
+
+    key, features = jax.random.key(0), jax.ShapeDtypeStruct((5, 32, 2048), jnp.float32)
+    compiled = jax.jit(gradients).lower(*jax.eval_shape(module.init, key), features, key).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 160 * 1725 * 2048 * 4 / 5

@@ -1,0 +1,231 @@
+"""Finding, preparing, splitting and batching real files."""
+
+import hashlib
+import io
+import os
+import shutil
+import socket
+import sys
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from con2em_jax import UserError
+from con2em_jax.data import folders
+from con2em_jax.data.batches import read_ahead, training_batch
+from con2em_jax.data.digits import rotated_digits
+from con2em_jax.data.images import Cropper, decode
+from con2em_jax.data.prepare import prepare
+from con2em_jax.data.splits import find_targets, split, split_rows, split_seed
+from con2em_jax.parallel.devices import Devices
+from tests import toys
+
+PACS_ARCHIVES = Path(os.environ.get("CON2EM_PACS_ARCHIVES", toys.REPOSITORY.parent / "shared/data/pacs"))
+
+
+def prepared(root, cache=""):
+    return prepare(folders.scan(root), str(cache), workers=2)
+
+
+@pytest.fixture
+def root(photos, tmp_path):
+    return shutil.copytree(photos, tmp_path / "photos")
+
+
+def test_split_seeds_and_sizes_are_domainbeds():
+    for trial, domains in enumerate(toys.reference("pacs_splits").values()):
+        for index, expected in enumerate(domains.values()):
+            assert split_seed(trial, index) == expected["seed"]
+            parts = split_rows(expected["in"] + expected["out"], trial, index)
+            assert [len(rows) for rows in parts] == [expected["in"], expected["out"]]
+
+
+@pytest.mark.skipif(not PACS_ARCHIVES.is_dir(), reason="set CON2EM_PACS_ARCHIVES to a folder of <domain>.tar.gz")
+def test_pacs_is_split_file_for_file_as_domainbed_does(tmp_path):
+    for archive in PACS_ARCHIVES.glob("*.tar.gz"):
+        with tarfile.open(archive) as opened:
+            opened.extractall(tmp_path, filter="data")
+    dataset = prepared(tmp_path)
+    for trial, domains in enumerate(toys.reference("pacs_splits").values()):
+        assert dataset.domains == list(domains)
+        for part, expected in zip(split(dataset, [], trial).validation, domains.values(), strict=True):
+            names = [dataset.names[part.domain][row] for row in part.rows]
+            assert names[:3] == expected["first_out"]
+            assert hashlib.sha256("\n".join(sorted(names)).encode()).hexdigest() == expected["out_sha256"]
+
+
+def test_a_split_has_every_row_once_and_no_empty_part():
+    for size, trial, domain in np.random.default_rng(0).integers(2, 60, (100, 3)).tolist():
+        inside, outside = split_rows(size, trial, domain)
+        assert sorted([*inside, *outside]) == list(range(size))
+        assert len(outside) == max(1, size // 5)
+
+
+def test_preparing_keeps_order_and_bytes_without_tensorflow_or_the_network(root, tmp_path, monkeypatch):
+    attempts = []
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *args, **kwargs: attempts.append(args) or [])
+    monkeypatch.setattr(socket.socket, "connect", lambda self, address: attempts.append(address))
+    dataset = prepared(root, tmp_path / "cache")
+    for domain, names, labels, source in zip(
+        dataset.domains, dataset.names, dataset.labels, dataset.records, strict=True
+    ):
+        assert names == sorted(names)
+        assert [dataset.classes[label] for label in labels] == [name.split("/")[0] for name in names]
+        assert [record["label"] for record in source] == labels
+        assert [record["image"] for record in source] == [(root / domain / name).read_bytes() for name in names]
+    assert not attempts
+    assert "tensorflow" not in sys.modules
+    assert sys.modules["tensorflow_datasets.core.utils.gcs_utils"]._is_gcs_disabled
+
+
+def test_the_digits_share_no_image_between_domains():
+    dataset = prepare(rotated_digits(), "", workers=1)
+    assert dataset.domains == ["deg00", "deg15", "deg30", "deg45"]
+    assert dataset.classes == list("0123456789")
+    assert len({name for names in dataset.names for name in names}) == sum(map(len, dataset.names)) == 1797
+
+
+def test_the_fingerprint_follows_content_and_not_place(photos, root):
+    seen = [prepared(photos).fingerprint]
+    assert prepared(root).fingerprint == seen[0]
+    first, second = root / "east/red/red0.png", root / "east/red/red1.png"
+    for change in (
+        lambda: shutil.copy(first, first.with_name("added.png")),
+        lambda: shutil.copy2(first, second),
+        lambda: first.rename(root / "east/blue/red0.png"),
+    ):
+        change()
+        assert prepared(root).fingerprint not in seen
+        seen.append(prepared(root).fingerprint)
+
+
+def test_clutter_has_no_effect(photos, root):
+    for name in (".DS_Store", "README.md", "logo.png", "east/red/._red0.png", "east/red/Thumbs.db", "__MACOSX/a/b.png"):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text("clutter")
+    shutil.copytree(root / "east/red", root / "east/.ipynb_checkpoints")
+    (root / "east/red/loop").symlink_to(root / "east")
+    assert prepared(root).fingerprint == prepared(photos).fingerprint
+
+
+def test_classes_are_matched_by_name_and_any_domain_name_works(root):
+    shutil.rmtree(root / "north/green")
+    (root / "south/green").rename(root / "south/Green")
+    (root / "south/owl").mkdir()
+    (root / "east").rename(root / "all")
+    (root / "north").rename(root / "Zürich, +90%")
+    dataset = prepared(root)
+    assert dataset.domains == ["Zürich, +90%", "all", "south"]
+    assert dataset.classes in (["blue", "green", "red"], ["blue", "Green", "red"])
+    assert [sorted(set(labels)) for labels in dataset.labels] == [[0, 2], [0, 1, 2], [0, 1, 2]]
+    assert find_targets("Zürich, +90%", dataset.domains) == [0]
+    assert find_targets("south, all,", dataset.domains) == [1, 2]
+
+
+def test_a_class_that_only_a_target_has_does_not_widen_the_head(root):
+    (root / "south/red").rename(root / "south/amber")
+    splits = split(prepared(root), [2], trial=0)
+    assert (splits.classes, splits.num_learned) == (["blue", "green", "red", "amber"], 3)
+    for part in splits.train + splits.test:
+        names = [splits.dataset.names[part.domain][row].split("/")[0] for row in part.rows]
+        assert [splits.classes[label] for label in part.labels] == names
+
+
+def encoded(image, kind, **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def test_unreadable_files_are_named_and_left_out(root):
+    jpeg = encoded(Image.effect_noise((64, 64), 50), "JPEG")
+    for name, content in {"cut.jpg": jpeg[: len(jpeg) * 6 // 10], "empty.jpg": b"", "text.png": b"hello"}.items():
+        (root / "east/red" / name).write_bytes(content)
+    dataset = prepared(root)
+    assert dataset.unreadable == ["east/red/cut.jpg", "east/red/empty.jpg", "east/red/text.png"]
+    assert len(dataset.labels[0]) == 21
+
+
+@pytest.mark.parametrize(
+    ("image", "kind", "expected"),
+    [
+        (Image.new("L", (4, 4), 90), "PNG", (90, 90, 90)),
+        (Image.new("RGB", (4, 4), (200, 10, 60)).quantize(), "PNG", (200, 10, 60)),
+        (Image.new("RGBA", (4, 4), (0, 0, 0, 0)), "PNG", (255, 255, 255)),
+        (Image.new("CMYK", (4, 4), (255, 0, 0, 0)), "JPEG", (0, 255, 255)),
+        (Image.new("I;16", (4, 4), 30000), "PNG", (117, 117, 117)),
+    ],
+    ids=lambda value: getattr(value, "mode", ""),
+)
+def test_an_image_decodes_as_a_viewer_shows_it(image, kind, expected):
+    np.testing.assert_array_equal(decode(encoded(image, kind)), np.broadcast_to(expected, (4, 4, 3)))
+
+
+def test_a_phone_photo_is_turned_upright():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    assert decode(encoded(Image.new("RGB", (6, 2)), "JPEG", exif=exif)).size == (2, 6)
+
+
+def test_a_lone_folder_above_the_sites_or_above_the_classes_is_passed_through(photos, tmp_path):
+    shutil.copytree(photos, tmp_path / "download/sites")
+    for site in ("east", "south"):
+        shutil.rmtree(tmp_path / "download/sites" / site)
+        shutil.copytree(photos / site, tmp_path / "download/sites" / site / "images")
+    assert prepared(tmp_path).fingerprint == prepared(photos).fingerprint
+
+
+def test_a_wrong_layout_names_the_right_one(photos, root, tmp_path):
+    for name in ("east/train", "east/test", "north/train", "north/test"):
+        shutil.copytree(photos / "east", tmp_path / "split" / name)
+    with pytest.raises(UserError, match=r"which folder of east/test/blue/blue0\.png is the class"):
+        folders.scan(tmp_path / "split")
+    with pytest.raises(UserError, match="ROOT/domain/class/image"):
+        folders.scan(root / "east")
+    with pytest.raises(UserError, match="is not a folder"):
+        folders.scan(root / "west")
+
+
+def test_a_damaged_prepared_copy_names_the_cure(root, tmp_path):
+    dataset = prepared(root, tmp_path / "cache")
+    next(dataset.folder.glob("*domain0.array_record*")).write_bytes(b"")
+    with pytest.raises(UserError, match="Delete that folder"):
+        prepared(root, tmp_path / "cache").image(0, 0)
+
+
+def test_batches_are_balanced_and_ignore_the_workers_and_the_first_step(photos):
+    splits = split(prepared(photos), [2], trial=0)
+
+    def batches(steps, workers, seed=0):
+        def load(step):
+            return training_batch(splits.dataset, splits.train, Cropper(8, 0.7, True), seed, step, np.arange(5)[None])
+
+        with read_ahead(load, steps, workers) as found:
+            return list(found)
+
+    first = batches(range(6), workers=1)
+    toys.assert_identical(batches(range(3, 6), workers=4), first[3:])
+    assert len({images.tobytes() for images, _ in first + batches(range(6), 2, seed=1)}) == 12
+    for images, labels in first:
+        assert images.shape == (1, 2, 5, 8, 8, 3)
+        np.testing.assert_array_equal(2 - images.mean(axis=(3, 4)).argmax(axis=-1), labels)  # blue, green, red
+
+
+def test_training_reads_the_sources_in_parts_and_each_host_only_its_share(photos, monkeypatch):
+    splits, reads = split(prepared(photos), [2], trial=0), []
+    original = type(splits.dataset).image
+    monkeypatch.setattr(type(splits.dataset), "image", lambda self, *key: reads.append(key) or original(self, *key))
+
+    def batch(step, places):
+        return training_batch(splits.dataset, splits.train, Cropper(8, 0.7, True), 0, step, places)[0]
+
+    share = batch(0, Devices(("a", "b"), host=1, num_hosts=2).places(8))
+    assert len(reads) == 2 * 4
+    np.testing.assert_array_equal(np.concatenate(share, axis=1), batch(0, np.arange(8)[None])[0, :, 4:])
+    for step in range(30):
+        batch(step, np.arange(8)[None])
+    assert set(reads) == {(part.domain, row) for part in splits.train for row in part.rows}
+    assert not set(reads) & {(part.domain, row) for part in splits.validation + splits.test for row in part.rows}

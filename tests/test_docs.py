@@ -1,0 +1,50 @@
+"""The docs' examples run, and their names and links exist."""
+
+import importlib
+import re
+
+import pytest
+
+import con2em_jax
+from tests import toys
+
+PAGES = [toys.REPOSITORY / "README.md", *sorted((toys.REPOSITORY / "docs").glob("*.md"))]
+
+
+def text(page):
+    return page.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in text(page)], ids=lambda page: page.name)
+def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for example in re.findall(r"```python\n(.*?)```", text(page), re.DOTALL):
+        exec(example, names)
+    if "get_config" in names:
+        assert names["get_config"]("erm").method.name == "erm"
+    else:
+        assert names["probabilities"].shape == (1, 10)
+        assert names["bank"].seen.all()
+        assert names["metrics"]["loss_real"] < 0.5
+
+
+def test_the_api_page_lists_exactly_the_public_names():
+    listed = re.findall(r"^\| `(\w+)", text(toys.REPOSITORY / "docs/api.md").split("\n## ")[1], re.MULTILINE)
+    assert sorted(listed) == sorted(con2em_jax.__all__)
+    assert all(callable(getattr(con2em_jax, name)) for name in listed)
+
+
+def test_the_method_page_points_at_real_code():
+    pointers = re.findall(
+        r"\[`(\w+)[\w.]*`\]\(\.\./(con2em_jax/[\w/]+)\.py\)", text(toys.REPOSITORY / "docs/method.md")
+    )
+    assert len(pointers) >= 10
+    for name, module in pointers:
+        assert hasattr(importlib.import_module(module.replace("/", ".")), name)
+
+
+def test_every_link_leads_to_a_file():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https:)([^)#]+)", text(page)):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"

@@ -1,0 +1,108 @@
+"""Real processes, killed and signalled. Set CON2EM_KILLS for a longer ordeal, and add -s to see its tally."""
+
+import collections
+import contextlib
+import itertools
+import os
+import random
+import signal
+import time
+
+import pytest
+
+from con2em_jax import UserError, train
+from con2em_jax.storage import records
+from con2em_jax.storage.checkpoints import Checkpoints
+from tests import toys
+
+KILLS = int(os.environ.get("CON2EM_KILLS", 5))
+LONGER = {"train.steps": 36, "train.eval_every": 6}
+WINDOWS = {"preparing": 0.03, "saving": 0.1, "any": 3}  # seconds after that phase, or training, has begun
+
+
+@pytest.fixture(scope="module")
+def album(tmp_path_factory):
+    """Enough images that preparing them takes a moment."""
+    return toys.write_sites(tmp_path_factory.mktemp("album"), per_class=25)
+
+
+@pytest.fixture(scope="module")
+def left_alone(album, tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("left_alone")
+    toys.command(toys.flags(album, workdir, LONGER))
+    return workdir
+
+
+def test_sigkill_at_any_moment_changes_nothing(album, left_alone, tmp_path):
+    rng, tally = random.Random(0), collections.Counter()
+    for index in itertools.count():
+        if tally.total() >= KILLS:
+            break
+        workdir, cache = tmp_path / f"run{index}", tmp_path / f"cache{index}"
+        flags = toys.flags(album, workdir, {**LONGER, "data.cache_dir": cache})
+        for aim in ["preparing", *rng.sample(["saving", "saving", "any", "any"], 4)][: KILLS - tally.total()]:
+            # The first kill of each kind is at once, so that even a short test lands it.
+            delay = rng.uniform(0, WINDOWS[aim]) if aim == "any" or tally[aim] else 0
+            tally.update(kill(flags, workdir, cache, aim, delay))
+        toys.command(flags)
+        toys.assert_same_run(workdir, left_alone)
+        assert not list(workdir.rglob("*.partial")) + list(cache.rglob("*.partial"))
+    print(f"\n{index} runs ended bit for bit after these kills: {dict(tally)}")
+    assert tally["preparing"] > 0
+    assert tally["saving"] > 0
+
+
+def kill(flags, workdir, cache, aim, delay):
+    """Starts a run and kills it. Returns what it was doing, in a list that is empty if it had ended."""
+    places = {"preparing": cache / "v1", "saving": workdir / "checkpoints"}
+    known = set(workdir.glob("events.*"))
+
+    def busy(phase):
+        with contextlib.suppress(FileNotFoundError):
+            return any(name.endswith(".partial") for name in os.listdir(places[phase]))  # noqa: PTH208
+
+    def training():
+        return bool(set(workdir.glob("events.*")) - known)
+
+    with toys.started(flags) as process:
+        if aim == "preparing":
+            toys.wait_until(lambda: busy(aim), process)
+        else:
+            toys.wait_until(training, process)  # by now the leftovers of the last kill are gone
+        if aim == "saving":
+            toys.wait_until(lambda: busy(aim), process)
+        time.sleep(delay)
+        process.kill()
+        result = toys.ended(process)
+    assert result.returncode in (0, -signal.SIGKILL), result.stderr
+    assert "damaged" not in result.stderr
+    return [next(filter(busy, places), "elsewhere")] if result.returncode else []
+
+
+def test_signals_save_and_exit_with_their_status_and_a_second_process_is_refused(album, left_alone, tmp_path):
+    flags = toys.flags(album, tmp_path, LONGER)
+    for evaluations, number in [(1, signal.SIGTERM), (3, signal.SIGINT)]:
+        with toys.started(flags) as process:
+            assert toys.wait_until(lambda: len(records.read(tmp_path)) >= evaluations, process)  # noqa: B023
+            process.send_signal(signal.SIGSTOP)
+            with pytest.raises(UserError, match="Another process is training"):
+                train(toys.config(album, LONGER), tmp_path)
+            process.send_signal(number)
+            process.send_signal(signal.SIGCONT)
+            result = toys.ended(process)
+        assert result.returncode == 128 + number, result.stderr
+        assert f"Stopped and saved at step {Checkpoints(tmp_path).steps()[-1]}." in result.stderr
+        assert "Traceback" not in result.stderr
+    toys.command(flags)
+    toys.assert_same_run(tmp_path, left_alone)
+
+
+def test_several_runs_may_prepare_the_same_data_at_once(album, tmp_path):
+    settings = {"train.steps": 2, "data.cache_dir": tmp_path / "cache"}
+    with contextlib.ExitStack() as stack:
+        processes = [stack.enter_context(toys.started(toys.flags(album, tmp_path / name, settings))) for name in "abc"]
+        for result in map(toys.ended, processes):
+            assert result.returncode == 0, result.stderr
+    assert len(list((tmp_path / "cache").rglob("index.json"))) == 1
+    for name in "bc":
+        toys.assert_same_run(tmp_path / name, tmp_path / "a")

@@ -1,0 +1,222 @@
+"""Resuming, refusing and surviving damage."""
+
+import errno
+import hashlib
+import json
+import os
+import pickle
+import resource
+import shutil
+import signal
+import socket
+import tarfile
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from con2em_jax import UserError, evaluate, restore, train
+from con2em_jax.storage import records
+from con2em_jax.storage.checkpoints import Checkpoints
+from con2em_jax.storage.manifest import Manifest
+from con2em_jax.training.journal import Journal
+from tests import toys
+
+
+def stop_at(step, config, workdir, monkeypatch):
+    """Trains until a real SIGTERM arrives during `step`."""
+    ticks = iter(range(max(Checkpoints(workdir).steps(), default=0) + 1, 10**6))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match=f"saved at step {step}\\."):
+        patch.setattr(Journal, "tick", lambda self: next(ticks) == step and os.kill(os.getpid(), signal.SIGTERM))
+        train(config, workdir)
+
+
+@pytest.fixture(scope="module")
+def _stopped(photos, tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("stopped")
+    stop_at(10, toys.config(photos), workdir, pytest.MonkeyPatch())
+    return workdir
+
+
+@pytest.fixture
+def stopped(_stopped, tmp_path):
+    """The toy run, stopped at step 10 of 12."""
+    return shutil.copytree(_stopped, tmp_path / "stopped")
+
+
+def test_a_run_stopped_again_and_again_ends_like_one_left_alone(photos, finished, tmp_path, monkeypatch):
+    for step in (2, 4, 12):  # between evaluations, at one, and during the last
+        stop_at(step, toys.config(photos, {"data.workers": step, "train.log_every": step}), tmp_path, monkeypatch)
+        assert not (tmp_path / "done").exists()
+    train(toys.config(photos), tmp_path)
+    toys.assert_same_run(tmp_path, finished)
+
+
+def test_a_run_resumes_on_other_devices_with_another_microbatch_and_moved_data(photos, finished, stopped, tmp_path):
+    moved = shutil.copytree(photos, tmp_path / "moved")
+    result = toys.command(toys.flags(moved, stopped, {"train.microbatch": 2, "data.cache_dir": tmp_path / "cache"}))
+    assert "Resuming from step 10" in result.stderr
+    toys.assert_similar_run(stopped, finished)
+
+
+def test_a_finished_run_is_not_redone(photos, run):
+    before = toys.contents(run)
+    assert train(toys.config(photos), run) == json.loads((run / "summary.json").read_text())
+    assert toys.contents(run) == before
+
+
+def test_raising_the_steps_continues_to_the_longer_run(photos, finished, tmp_path):
+    train(toys.config(photos, {"train.steps": 6}), tmp_path)
+    assert train(toys.config(photos), tmp_path)["steps"] == Manifest.read(tmp_path).config.train.steps == 12
+    toys.assert_identical(toys.arrays(tmp_path), toys.arrays(finished))
+    assert [line["step"] for line in records.read(tmp_path)] == [4, 6, 8, 12]
+
+
+def test_other_settings_or_data_are_refused_with_the_differences(photos, run, tmp_path):
+    before = toys.contents(run)
+    with pytest.raises(UserError) as refusal:
+        train(toys.config(photos, {"seed": 1, "method.beta": 0.5, "train.steps": 8, "data.workers": 3}), run)
+    assert {line.strip() for line in str(refusal.value).splitlines()[1:-1]} == {
+        "seed: was 0, now 1",
+        "method.beta: was 0.01, now 0.5",
+        "train.steps: was 12, now 8",
+    }
+    with pytest.raises(UserError, match=r"method\.name: was 'con2em', now 'erm'"):
+        train(toys.config(photos, method="erm"), run)
+
+    root = shutil.copytree(photos, tmp_path / "photos")
+    shutil.copy(root / "east/red/red0.png", root / "east/red/red1.png")
+    with pytest.raises(UserError, match="other names, labels or content"):
+        train(toys.config(root), run)
+    (root / "east/red/red0.png").unlink()
+    for attempt in (lambda: train(toys.config(root), run), lambda: evaluate(run, root=root)):
+        with pytest.raises(UserError, match="images in 'east': was 21, now 20"):
+            attempt()
+    assert toys.contents(run) == before
+
+
+def edit_manifest(workdir, **changes):
+    path = workdir / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_weights_are_compared_by_content(photos, run, tmp_path):
+    these, those = (safetensors.numpy.save({"weight": np.full(2, value)}) for value in (1.0, 2.0))
+    stored = json.loads((run / "config.json").read_text())["config"]
+    stored["model"] |= {"backbone": "resnet18", "weights": "old/place.safetensors"}
+    edit_manifest(run, config=stored, weights={"sha256": hashlib.sha256(these).hexdigest()})
+    file = tmp_path / "moved.safetensors"
+    config = toys.config(photos, {"model.backbone": "resnet18", "model.weights": str(file)})
+    file.write_bytes(these)
+    assert train(config, run)["steps"] == 12
+    file.write_bytes(those)
+    with pytest.raises(UserError, match=r"model\.weights: .* other content"):
+        train(config, run)
+
+
+def test_changed_method_code_gets_a_warning(photos, run, capsys):
+    train(toys.config(photos), run)
+    assert "has changed" not in capsys.readouterr().err
+    edit_manifest(run, method_sha256="0" * 64)
+    train(toys.config(photos), run)
+    assert "Warning: the code of con2em has changed" in capsys.readouterr().err
+
+
+def test_an_unknown_format_version_is_refused_by_name(photos, run):
+    edit_manifest(run, format_version=99)
+    for attempt in (lambda: train(toys.config(photos), run), lambda: evaluate(run)):
+        with pytest.raises(UserError, match="format version 99"):
+            attempt()
+
+
+@pytest.mark.parametrize("name", ["thesis.tex", "config.json", "checkpoints/4/weights.pt", "results.jsonl"])
+def test_someone_elses_files_are_left_alone(photos, tmp_path, name):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text("{}")
+    before = sorted(tmp_path.rglob("*"))
+    with pytest.raises(UserError, match="--workdir"):
+        train(toys.config(photos), tmp_path)
+    assert sorted(tmp_path.rglob("*")) == before
+    assert (tmp_path / name).read_text() == "{}"
+
+
+def test_half_a_line_and_half_a_checkpoint_are_cleared_and_a_users_notes_are_not(photos, finished, stopped):
+    with (stopped / "results.jsonl").open("a") as file:
+        file.write('{"step": 12, "lo')
+    shutil.copytree(stopped / "checkpoints/10", stopped / "checkpoints/12.partial")
+    notes = [stopped / "notes.txt", stopped / "checkpoints/best.txt"]
+    for path in notes:
+        path.write_text("mine")
+    train(toys.config(photos), stopped)
+    toys.assert_same_run(stopped, finished)
+    assert [path.read_text() for path in notes] == ["mine", "mine"]
+    assert not list(stopped.rglob("*.partial"))
+
+
+def damage(checkpoint, how):
+    file = max((path for path in checkpoint.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.unlink()
+    if how != "lost":
+        file.write_bytes(content if how == "flipped" else content[:100])
+
+
+@pytest.mark.parametrize("how", ["flipped", "cut", "lost"])
+def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(photos, finished, stopped, capsys, how):
+    damage(stopped / "checkpoints/10", how)
+    train(toys.config(photos), stopped)
+    said = capsys.readouterr().err
+    assert "checkpoints/10 is damaged" in said
+    assert "Resuming from step 8" in said
+    toys.assert_same_run(stopped, finished)
+
+
+def test_with_no_sound_checkpoint_nothing_is_changed(photos, stopped):
+    for step in Checkpoints(stopped).steps():
+        damage(stopped / f"checkpoints/{step}/predictor", "flipped")
+    before = toys.contents(stopped)
+    with pytest.raises(UserError, match="no sound checkpoint"):
+        train(toys.config(photos), stopped)
+    with pytest.raises(UserError, match="is damaged"):
+        evaluate(stopped)
+    assert toys.contents(stopped) == before
+
+
+def test_a_save_that_finds_no_room_loses_no_checkpoint(photos, finished, stopped):
+    before, limits = toys.contents(stopped / "checkpoints"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, limits[1]))  # as near a full disk as any user can get
+    try:
+        with pytest.raises(UserError, match=f"{os.strerror(errno.EFBIG)}.*Free some space"):
+            train(toys.config(photos), stopped)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert toys.contents(stopped / "checkpoints") == before
+    train(toys.config(photos), stopped)
+    toys.assert_same_run(stopped, finished)
+
+
+def test_a_moved_run_evaluates_without_the_network_or_unpickling(photos, run, tmp_path, monkeypatch):
+    summary, forbidden = json.loads((run / "summary.json").read_text()), []
+    moved = run.rename(tmp_path / "elsewhere [1]")
+    for module, name in [(socket, "getaddrinfo"), (socket.socket, "connect"), (pickle, "load"), (pickle, "loads")]:
+        monkeypatch.setattr(module, name, lambda *args, **kwargs: forbidden.append(args))
+    assert evaluate(moved).items() >= summary.items()
+    assert not forbidden
+
+
+def test_a_work_directory_of_format_1_evaluates_predicts_and_continues(tmp_path):
+    with tarfile.open(toys.REPOSITORY / "tests/stored/workdir_v1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    workdir, root = tmp_path / "run", tmp_path / "photos"
+    with pytest.raises(UserError, match=r"--config\.data\.root"):
+        evaluate(workdir, cache_dir=tmp_path / "cache")
+    assert evaluate(workdir, root=root).items() >= json.loads((workdir / "summary.json").read_text()).items()
+    found = restore(workdir).probabilities(sorted(root.glob("south/*/*")))
+    np.testing.assert_allclose(found, json.loads((tmp_path / "probabilities.json").read_text()), atol=1e-5)
+
+    config = Manifest.read(workdir).config
+    config.data.root, config.train.steps = root, 4
+    train(config, workdir)
+    assert [line["step"] for line in records.read(workdir)] == [2, 4]
+    assert toys.arrays(workdir)["training"]["optimizer"]["1"]["0"]["count"] == 4

@@ -1,0 +1,168 @@
+"""One run, from config to restored model: what it records, and whether its numbers can be trusted."""
+
+import json
+import shutil
+import struct
+
+import jax
+import numpy as np
+import pytest
+from tensorboardX.proto.event_pb2 import Event
+
+from con2em_jax import DivergedError, UserError, evaluate, load_config, restore, train
+from con2em_jax.data.splits import split_rows
+from con2em_jax.evaluation.scores import Scorer
+from con2em_jax.parallel import memory
+from con2em_jax.storage import records
+from con2em_jax.storage.checkpoints import Checkpoints
+from con2em_jax.training.meter import Meter
+from tests import toys
+
+
+def test_the_digits_pass_90_percent_in_float32_and_in_bfloat16(tmp_path):
+    as_users_do = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    for dtype in ("float32", "bfloat16"):
+        settings = [f"--config.model.dtype={dtype}", "--config.train.steps=75"]
+        result = toys.command(
+            ["--config=digits", f"--workdir={tmp_path / dtype}", "--json", *settings], env=as_users_do
+        )
+        assert json.loads(result.stdout)["val_accuracy"] > 0.9
+        assert "Devices: 1 × cpu" in result.stderr
+
+
+def test_the_work_directory_has_the_documented_files(finished):
+    lines, summary = records.read(finished), json.loads((finished / "summary.json").read_text())
+    assert [line["step"] for line in lines] == [4, 8, 12]
+    assert sorted(key for key in lines[0] if key.startswith("env")) == [
+        "env0_out_acc",
+        "env1_out_acc",
+        "env2_in_acc",
+        "env2_out_acc",
+    ]
+    assert (
+        lines[0]["args"].items()
+        >= {"algorithm": "Con2EM", "test_envs": [2], "trial_seed": 0, "hparams_seed": 0}.items()
+    )
+    for line in lines:
+        distribution = line["loss_observed"] + line["loss_generated"] + line["loss_mixed"]
+        assert line["loss"] == pytest.approx(line["loss_real"] + line["loss_resampled"] + 0.01 * distribution)
+        assert line["val_accuracy"] == (line["env0_out_acc"] + line["env1_out_acc"]) / 2
+    assert (summary["domains"], summary["classes"]) == (["east", "north", "south"], ["blue", "green", "red"])
+    assert summary["test_images"] == {"south": 17}
+    assert Checkpoints(finished).steps() == sorted({summary["selected_step"], 12})
+    assert (finished / "done").read_bytes() == b""
+
+
+def test_tensorboard_events_agree_with_the_records(finished):
+    data, scalars = next(finished.glob("events.out.tfevents.*")).read_bytes(), {}
+    while data:
+        (length,) = struct.unpack("<Q", data[:8])
+        event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]
+        scalars |= {(value.tag, event.step): value.simple_value for value in event.summary.value}
+    first = records.read(finished)[0]
+    assert (3 * scalars["train/loss", 3] + scalars["train/loss", 4]) / 4 == pytest.approx(first["loss"])
+    assert scalars["accuracy/south/in", 4] == pytest.approx(first["env2_in_acc"])
+
+
+def test_a_run_compiles_its_step_once_and_reads_the_device_only_to_log(photos, tmp_path, caplog, monkeypatch):
+    reads, original = [], Meter.read
+    monkeypatch.setattr(Meter, "read", lambda self: reads.append(1) or original(self))
+    with jax.log_compiles():
+        train(toys.config(photos, {"train.eval_every": 7, "train.log_every": 5}), tmp_path)
+    assert [line["step"] for line in records.read(tmp_path)] == [7, 12]
+    assert len(reads) == len([5, 7, 10, 12])
+    assert toys.pmap_compilations(caplog) == 2  # the step and the predictor
+
+
+def test_evaluation_counts_each_image_once(finished, photos):
+    found, summary = evaluate(finished), json.loads((finished / "summary.json").read_text())
+    assert found.items() >= summary.items()
+    assert [domain["images"] for domain in found["by_domain"].values()] == [4, 4, 17]
+
+    # Against one prediction for each file, with no batches of the scorer's making.
+    model, files = restore(finished), sorted((photos / "south").glob("*/*"))
+    files = [files[row] for row in split_rows(21, 0, 2)[0]]
+    guesses = [model.classes[model.probabilities([file]).argmax()] for file in files]
+    for name, entry in found["by_domain"]["south"]["by_class"].items():
+        right = [guess == name for file, guess in zip(files, guesses, strict=True) if file.parent.name == name]
+        assert entry == {"accuracy": np.mean(right), "images": len(right)}
+
+
+def test_shuffling_the_targets_labels_changes_neither_weights_nor_selection(finished, photos, tmp_path):
+    root, rng = shutil.copytree(photos, tmp_path / "photos"), np.random.default_rng(0)
+    (root / "south/amber").mkdir()
+    for file in sorted((root / "south").glob("*/*")):
+        file.rename(root / "south" / rng.choice([*toys.COLOURS, "amber"]) / file.name)
+    shuffled, summary = train(toys.config(root), tmp_path / "run"), json.loads((finished / "summary.json").read_text())
+
+    toys.assert_identical(toys.arrays(tmp_path / "run"), toys.arrays(finished))
+    assert (shuffled["selected_step"], shuffled["val_accuracy"]) == (summary["selected_step"], summary["val_accuracy"])
+    assert shuffled["test_accuracy"]["south"] < 0.6 < summary["test_accuracy"]["south"]
+
+
+def test_when_validation_peaks_early_that_step_is_kept_evaluated_and_used_to_predict(photos, tmp_path, monkeypatch):
+    original, calls = Scorer.__call__, []
+
+    def worse_after_the_first(self, *args):
+        calls.append(1)
+        return [
+            score._replace(confusion=np.roll(score.confusion, len(calls) > 1, 1)) for score in original(self, *args)
+        ]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Scorer, "__call__", worse_after_the_first)
+        summary = train(toys.config(photos, {"train.steps": 16}), tmp_path / "long")
+    train(toys.config(photos, {"train.steps": 4}), tmp_path / "short")
+
+    assert summary["selected_step"] == 4
+    assert Checkpoints(tmp_path / "long").steps() == [4, 16]
+    assert evaluate(tmp_path / "long").items() >= {**summary, "step": 4}.items()
+    files = sorted(photos.glob("south/*/*0.png"))
+    selected, last, short = (
+        restore(tmp_path / n, s).probabilities(files) for n, s in [("long", None), ("long", 16), ("short", 4)]
+    )
+    np.testing.assert_array_equal(selected, short)
+    assert not np.allclose(selected, last)
+    with pytest.raises(UserError, match="The steps kept are: 4, 16"):
+        restore(tmp_path / "long", 8)
+
+
+def test_selection_takes_the_earliest_of_the_best():
+    accuracies = [0.1, 0.3 / 2, (0.1 + 0.2) / 2, 0.12]
+    assert records.select([{"step": step, "val_accuracy": value} for step, value in enumerate(accuracies)])["step"] == 1
+
+
+@pytest.mark.parametrize(("method", "symptom"), [("con2em", "the loss is"), ("erm", "the validation loss is")])
+def test_a_huge_learning_rate_ends_as_diverged_and_stays_so(photos, tmp_path, method, symptom):
+    for _ in range(2):
+        with pytest.raises(DivergedError, match=symptom):
+            train(toys.config(photos, {"train.learning_rate": 1e3}, method), tmp_path)
+        assert {"diverged", "done", "summary.json"} & {path.name for path in tmp_path.iterdir()} == {"diverged"}
+    with pytest.raises(UserError, match="diverged"):
+        evaluate(tmp_path)
+
+
+def test_a_run_on_all_domains_has_no_test_accuracy_and_can_be_profiled(photos, tmp_path):
+    summary = train(
+        toys.config(photos, {"data.test_domains": "", "train.steps": 4, "train.profile_steps": 2}, "erm"), tmp_path
+    )
+    assert summary["test_accuracy"] == evaluate(tmp_path)["test_accuracy"] == {}
+    assert next((tmp_path / "profile").rglob("*.xplane.pb")).stat().st_size > 1000
+
+
+def test_weights_that_cannot_be_had_stop_the_run_and_leave_the_directory_usable(photos, finished, tmp_path):
+    with pytest.raises(UserError, match=r"absent\.safetensors"):
+        train(load_config("folder", {"data.root": photos, "model.weights": tmp_path / "absent.safetensors"}), tmp_path)
+    train(toys.config(photos), tmp_path)
+    toys.assert_same_run(tmp_path, finished)
+
+
+def test_a_step_that_would_not_fit_names_the_microbatch(photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "free_host_memory", lambda: 1000)
+    with pytest.raises(UserError, match=r"Out of memory.*train\.microbatch"):
+        train(toys.config(photos), tmp_path)
+
+
+def test_a_failed_allocation_names_the_microbatch():
+    with pytest.raises(UserError, match=r"train\.microbatch.* 48"), memory.explain_exhaustion(96):
+        jax.jit(lambda x: jax.numpy.broadcast_to(x, (2**30, 2**24)))(1.0).block_until_ready()

@@ -1,0 +1,188 @@
+"""The pure step: on one device and several, in microbatches, and lowered for a GPU."""
+
+import dataclasses
+import functools
+import re
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from con2em_jax import load_config
+from con2em_jax.data.colour import normalise
+from con2em_jax.evaluation import predictor
+from con2em_jax.methods import METHODS
+from con2em_jax.models.affine import Affine
+from con2em_jax.parallel.devices import Devices
+from con2em_jax.training.setup import Setup
+from con2em_jax.training.step import Trainer, in_microbatches
+from tests import toys
+
+KEY = np.array([0, 1], np.uint32)
+
+
+class Perceptron(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return Affine(6, name="out")(jnp.tanh(Affine(8, name="hidden")(x)))
+
+
+def toy_trainer(method, batch_size, dropout=0.0, noise=0.0, **settings):
+    trainer = Trainer(
+        METHODS[method].build,
+        Perceptron(),
+        augment=lambda x, key: x + noise * jax.random.normal(key, x.shape),
+        num_domains=3,
+        num_classes=4,
+        num_features=6,
+        batch_size=batch_size,
+    )
+    numbers = {key: s.default for key, s in METHODS[method].settings.items() if isinstance(s.default, float)}
+    settings = {"learning_rate": 0.01, "weight_decay": 0.01, "dropout": dropout, "method": numbers, **settings}
+    state = trainer.init(Perceptron().init(KEY, np.zeros((1, 5))), KEY, jax.tree.map(np.asarray, settings))
+    return trainer, jax.tree.map(lambda x: np.asarray(x, float if x.dtype.kind == "f" else None), state)
+
+
+def shares(devices, *arrays):
+    """[N, B, ...] → [devices, N, b, ...], on the devices."""
+    return devices.distribute(tuple(np.swapaxes(x[:, devices.places(x.shape[1])], 0, 1) for x in arrays))
+
+
+def take_steps(trainer, state, batches, num_devices):
+    devices = Devices(tuple(jax.devices()[:num_devices]))
+    update, state, history = devices.pmap(trainer.step, donate=True), devices.replicate(state), []
+    for batch in batches:
+        state, metrics = update(state, shares(devices, *batch))
+        history.append(jax.tree.map(np.array, (state.learned, metrics)))
+    return state, history
+
+
+def toy_batches(batch_size, steps=4):
+    rng = np.random.default_rng(0)
+    return [(rng.normal(size=(3, batch_size, 5)), rng.integers(4, size=(3, batch_size))) for _ in range(steps)]
+
+
+@pytest.mark.parametrize(("method", "batch_size"), [("con2em", 8), ("con2em", 7), ("con2em", 1), ("erm", 7)])
+def test_one_device_and_four_give_the_same_updates_and_replicas_stay_equal(method, batch_size):
+    with jax.enable_x64():
+        trainer, start = toy_trainer(method, batch_size, dropout=0.2, noise=0.1)
+        _, alone = take_steps(trainer, start, toy_batches(batch_size), 1)
+        state, spread = take_steps(trainer, start, toy_batches(batch_size), 4)
+
+    # The optimizer's moments are compared too, since Adam would hide a gradient of the wrong scale.
+    toys.assert_close(spread, alone, 1e-9)
+    assert not np.allclose(
+        alone[-1][0].params["encoder"]["out"]["kernel"], start.learned.params["encoder"]["out"]["kernel"]
+    )
+    for leaf in jax.tree.leaves(state):
+        first, *others = (np.asarray(shard.data) for shard in leaf.addressable_shards)
+        toys.assert_identical(others, [first] * 3)
+
+
+def test_microbatches_give_the_update_of_the_whole_batch():
+    with jax.enable_x64():
+        trainer, start = toy_trainer("con2em", 7, dropout=0.2, noise=0.1)
+        _, whole = take_steps(trainer, start, toy_batches(7), 1)
+        _, pieces = take_steps(dataclasses.replace(trainer, microbatch=5), start, toy_batches(7), 2)
+    toys.assert_close(pieces, whole, 1e-9)
+
+
+def test_a_microbatch_never_exceeds_its_limit():
+    sizes = []
+    for images, limit in np.random.default_rng(0).integers(1, 40, (30, 2)).tolist():
+        encode = functools.partial(in_microbatches, lambda x: sizes.append(len(x)) or x, limit=limit)
+        assert jax.eval_shape(encode, np.ones((images, 2))).shape == (images, 2)
+        assert sizes[-1] <= limit
+
+
+def test_erm_follows_the_trajectory_of_its_pytorch_reference():
+    expected, data = toys.reference("erm"), toys.reference("batches")
+    inputs, labels = np.array(data["inputs"]), np.array(data["labels"])
+
+    def as_params(flat):
+        def layer(name):
+            return {part: np.array(flat[f"{name}.{part}"]) for part in ("kernel", "bias")}
+
+        return {"encoder": {name: layer(f"encoder.{name}") for name in ("hidden", "out")}, "head": layer("head")}
+
+    with jax.enable_x64():
+        rates = {"learning_rate": expected["settings"]["η"], "weight_decay": expected["settings"]["wd"]}
+        trainer, start = toy_trainer("erm", 12, **rates)
+        start = start._replace(learned=start.learned._replace(params=as_params(expected["initial"])))
+        _, history = take_steps(trainer, start, zip(inputs, labels, strict=True), 4)
+    toys.assert_close(history[-1][0].params, as_params(expected["final"]), 1e-9)
+
+
+def test_the_step_compiles_once_whichever_cells_a_batch_lacks(caplog):
+    trainer, start = toy_trainer("con2em", 4)
+    inputs = toy_batches(4)[0][0]
+    labels = [np.zeros((3, 4), int), np.tile(np.arange(4), (3, 1)), np.array([[3] * 4, [0, 0, 1, 1], [2, 1, 2, 2]])]
+    with jax.log_compiles():
+        _, history = take_steps(trainer, start, [(inputs, y) for y in labels], 4)
+    assert [metrics["cells_seen"] for _, metrics in history] == [0.25, 1, 1]
+    assert toys.pmap_compilations(caplog) == 1
+
+
+def resnet(overrides=None):
+    settings = {"model.weights": "none", "data.image_size": 32, "train.batch_size": 2, **(overrides or {})}
+    return Setup(load_config("pacs_cpu", settings), num_domains=2, num_classes=3)
+
+
+def abstract_batch(size=32, share=2):
+    return jax.ShapeDtypeStruct((1, 2, share, size, size, 3), np.uint8), jax.ShapeDtypeStruct((1, 2, share), np.int32)
+
+
+def test_batch_norm_is_frozen_but_learns_its_scale_and_shift():
+    setup, rng = resnet(), np.random.default_rng(0)
+    start = setup.fresh_state(setup.encoder_variables(None))
+    start = start._replace(stats=jax.tree.map(lambda x: rng.uniform(0.5, 1, x.shape).astype(x.dtype), start.stats))
+    images = rng.integers(256, size=(2, 2, 32, 32, 3), dtype=np.uint8)
+    state, _ = take_steps(setup.trainer, start, [(images, np.array([[0, 1], [2, 0]]))] * 2, 1)
+
+    toys.assert_identical(jax.device_get(state.stats), start.stats)
+    before, after = (s.learned.params["encoder"]["stage1_block0"]["conv1"] for s in (start, state))
+    assert (before["scale"] != after["scale"]).any()
+    assert (before["bias"] != after["bias"]).any()
+
+    @jax.jit
+    def logits(variables, images):
+        return predictor.classify(
+            variables["params"], predictor.encode(setup.trainer.encoder, variables, normalise(images))
+        )
+
+    with_one, with_another = (logits(state.variables, np.stack([images[0, 0], mate])) for mate in images[1])
+    np.testing.assert_array_equal(with_one[0], with_another[0])
+    assert (with_one[1] != with_another[1]).any()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_step_lowers_for_cuda_to_native_convolutions(dtype):
+    setup = resnet({"model.dtype": dtype})
+    update = Devices(tuple(jax.devices()[:1])).pmap(setup.trainer.step)
+    traced = jax.jit(update).trace(setup.shapes(), abstract_batch())
+    program = traced.lower(lowering_platforms=("cuda",)).as_text()
+
+    convolutions = re.findall(r"stablehlo\.convolution.*-> tensor<.*x(\w+)>", program)
+    assert set(convolutions) == {"bf16" if dtype == "bfloat16" else "f32"}
+    products = re.findall(r"stablehlo\.dot_general.*", program)
+    assert all("HIGHEST" in product and "bf16" not in product for product in products)  # all come after the encoder
+    assert "callback" not in program
+    floats = {leaf.dtype.name for leaf in jax.tree.leaves(traced.out_info) if jnp.issubdtype(leaf.dtype, jnp.floating)}
+    assert floats == {"float32"}  # parameters, optimizer, bank and losses
+
+
+def test_runs_with_other_seeds_and_rates_share_a_program_that_donates_the_state():
+    def lowered(overrides):
+        setup = Setup(toys.config("unused", overrides), num_domains=2, num_classes=3)
+        update = Devices(tuple(jax.devices()[:1])).pmap(setup.trainer.step, donate=True)
+        return update.lower(setup.shapes(), abstract_batch(8, 3))
+
+    first = lowered({})
+    other = lowered(
+        {"seed": 5, "train.learning_rate": 0.1, "model.dropout": 0.5, "method.beta": 1.0, "method.alpha": 2.0}
+    )
+    assert first.as_text() == other.as_text()
+    donated = re.findall(r"tf\.aliasing_output|jax\.buffer_donor", first.as_text())
+    assert len(donated) == len(jax.tree.leaves(first.args_info[0][0]))

@@ -1,0 +1,146 @@
+"""Toy data, a toy config, and ways to start and compare real runs."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+from PIL import Image
+
+from con2em_jax import load_config
+from con2em_jax.storage import records
+from con2em_jax.storage.checkpoints import PREDICTOR, TRAINING, Checkpoints
+
+REPOSITORY = Path(__file__).parents[1]
+REFERENCE = Path(__file__).parent / "reference"
+COLOURS = {"blue": (40, 40, 200), "green": (40, 200, 40), "red": (200, 40, 40)}
+SETTINGS = {
+    "data.test_domains": "south",
+    "data.image_size": 8,
+    "data.colour_jitter": 0.1,
+    "model.backbone": "mnist",
+    "model.weights": "none",
+    "model.dropout": 0.1,
+    "train.steps": 12,
+    "train.eval_every": 4,
+    "train.log_every": 3,
+    "train.batch_size": 3,  # so cells are often absent, and four devices need padding
+    "train.learning_rate": 1e-3,
+    "train.microbatch": 4,
+}
+
+
+def reference(name):
+    return json.loads((REFERENCE / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def write_sites(root, sites=("east", "north", "south"), per_class=7):
+    rng = np.random.default_rng(0)
+    for site in sites:
+        for name, colour in COLOURS.items():
+            (root / site / name).mkdir(parents=True)
+            for index in range(per_class):
+                pixels = np.clip(rng.normal(colour, 40, (10, 12, 3)), 0, 255).astype(np.uint8)
+                Image.fromarray(pixels).save(root / site / name / f"{name}{index}.png")
+    return root
+
+
+def config(root, overrides=None, method="con2em"):
+    return load_config(f"folder:{method}", {"data.root": str(root), **SETTINGS, **(overrides or {})})
+
+
+def flags(root, workdir, overrides=None):
+    settings = {"data.root": root, **SETTINGS, **(overrides or {})}
+    return ["--config=folder", f"--workdir={workdir}", *(f"--config.{key}={value}" for key, value in settings.items())]
+
+
+@contextlib.contextmanager
+def started(arguments, *, script="train.py", devices=1, env=None, **options):
+    """A real process, which does not outlive the block."""
+    process = subprocess.Popen(
+        [sys.executable, REPOSITORY / script, *arguments],
+        env={**os.environ, "JAX_NUM_CPU_DEVICES": str(devices), **(env or {})},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        **options,
+    )
+    with process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def ended(process, timeout=180):
+    stdout, stderr = process.communicate(timeout=timeout)
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def command(arguments, *, status=0, **options):
+    with started(arguments, **options) as process:
+        result = ended(process)
+    assert result.returncode == status, result.stderr
+    assert "Traceback" not in result.stderr, result.stderr
+    return result
+
+
+def wait_until(condition, process, timeout=180):
+    """Whether `condition` came true before the process ended."""
+    deadline = time.monotonic() + timeout
+    while not condition():
+        if process.poll() is not None:
+            return False
+        assert time.monotonic() < deadline, "the process hangs"
+        time.sleep(0.002)
+    return True
+
+
+def pmap_compilations(caplog):
+    """From a log taken under `jax.log_compiles`, where a pmapped function is known by its wrapper's name."""
+    return sum(re.match(r"Compiling jit\((_fun|step|logits)\)", message) is not None for message in caplog.messages)
+
+
+def arrays(workdir, step=None):
+    """All of a checkpoint, by default the latest."""
+    checkpoints = Checkpoints(workdir)
+    return checkpoints.restore(step or checkpoints.steps()[-1], [PREDICTOR, TRAINING])[0]
+
+
+def untimed_records(workdir):
+    return [{key: value for key, value in line.items() if key != "step_time"} for line in records.read(workdir)]
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+def assert_identical(first, second):
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), first, second)
+
+
+def assert_close(first, second, tolerance):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=0, atol=tolerance), first, second)
+
+
+def assert_same_run(first, second):
+    """Bit for bit: the kept checkpoints, the records and the summary."""
+    assert (first / "done").exists()
+    assert Checkpoints(first).steps() == Checkpoints(second).steps()
+    for step in Checkpoints(first).steps():
+        assert_identical(arrays(first, step), arrays(second, step))
+    assert untimed_records(first) == untimed_records(second)
+    assert (first / "summary.json").read_text() == (second / "summary.json").read_text()
+
+
+def assert_similar_run(first, second):
+    """Up to float32 rounding, which Adam magnifies in single weights, though not in the losses or the bank."""
+    np.testing.assert_allclose(*([line["loss"] for line in records.read(run)] for run in (first, second)), rtol=1e-3)
+    assert_close(*(arrays(run)[TRAINING]["method"] for run in (first, second)), 1e-3)
+    assert (first / "summary.json").read_text() == (second / "summary.json").read_text()
