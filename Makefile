@@ -1,0 +1,42 @@
+# Every target does its own set-up. `make train CONFIG=pacs_cpu:erm FLAGS=--config.data.root=PACS` trains another config.
+PYTHON ?= python3
+CONFIG ?= digits
+WORKDIR ?= runs/$(subst :,-,$(notdir $(subst .py,,$(CONFIG))))
+BIN := .venv/bin
+
+# JAX's CUDA extra where nvidia-smi works. CUDA 13 needs driver 580 and compute capability 7.5.
+GPU := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | head -n 1)
+CUDA ?= $(shell nvidia-smi >/dev/null 2>&1 && echo '$(GPU)' | awk -F, '{print ($$1+0 >= 580 && $$2+0 >= 7.5) ? "cuda13" : "cuda12"}')
+COMMA := ,
+INSTALLED := .venv/installed$(if $(CUDA),-$(CUDA))
+
+.PHONY: train test lint install benchmark
+
+train: $(INSTALLED)
+	$(BIN)/python train.py --config="$(CONFIG)" --workdir="$(WORKDIR)" $(FLAGS)
+	$(BIN)/python eval.py --workdir="$(WORKDIR)"
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(FLAGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+install: $(INSTALLED)
+
+benchmark: $(INSTALLED) .venv-bench/installed
+	$(BIN)/python -m benchmarks $(if $(PACS),--pacs="$(PACS)") $(FLAGS)
+
+$(INSTALLED): requirements.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable ".[dev$(if $(CUDA),$(COMMA)$(CUDA))]"
+	touch $@
+
+# PyTorch is for the benchmark alone, so it gets an environment of its own.
+.venv-bench/installed: benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install -r $<
+	touch $@
