@@ -1,0 +1,150 @@
+"""The measurements. Each returns its samples by name, taken in turns so that the machine's moods hit all alike."""
+
+import contextlib
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.worker import REPOSITORY, Worker
+
+Samples = dict[str, list[float]]
+SHAPES = {"resnet50": {"size": 224, "images": 12}, "resnet18": {"size": 112, "images": 48}}
+PROBLEMS = {"PACS": (3, 7), "OfficeHome": (3, 65), "DomainNet": (5, 345)}  # source domains, classes
+PIPELINE_BATCHES = 8  # of 96 images
+# What `con2em_jax.allocator` sets for us. PyTorch gains from it too, so that is measured as well.
+KEEP_FREED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_ARENA_MAX": "1"}
+
+
+@dataclass(frozen=True)
+class Bench:
+    pacs: str
+    torch_python: str
+
+    def ours(self, **options: Any) -> Worker:
+        return Worker(sys.executable, "ours", **options)
+
+    def peer(self, **options: Any) -> Worker:
+        return Worker(self.torch_python, "peer", **options)
+
+    def networks(self) -> Samples:
+        """Seconds for an update and for a forward pass."""
+        samples: Samples = {}
+        with self.ours() as ours, self.peer() as peer, self.peer(env=KEEP_FREED) as tuned:
+            for work in ("update", "forward"):
+                for backbone, shape in SHAPES.items():
+                    timed = functools.partial(_timer, work=work, backbone=backbone, **shape)
+                    sides = {"ours": timed(ours), "bfloat16": timed(ours, dtype="bfloat16")}
+                    for layout in ("default", "channels-last"):
+                        sides |= {layout: timed(peer, layout=layout), f"{layout}, tuned": timed(tuned, layout=layout)}
+                    samples |= _in_turns(f"{work} {backbone}", sides, rounds=7)
+        return samples
+
+    def overhead(self) -> Samples:
+        """Seconds and compiled FLOPs of Con2EM's update and ERM's."""
+        samples: Samples = {}
+        for name, (domains, classes) in PROBLEMS.items():
+            shape = {
+                "backbone": "resnet50",
+                "size": 224,
+                "images": 32 * domains,
+                "domains": domains,
+                "classes": classes,
+            }
+            with self.ours() as ours:
+
+                def timed(method: str) -> float:
+                    seconds, flops = ours.run("update", method=method, **shape)  # noqa: B023
+                    samples[f"flops {name}/{method}"] = [flops]  # noqa: B023
+                    return seconds
+
+                sides = {method: functools.partial(timed, method) for method in ("con2em", "erm")}
+                samples |= _in_turns(f"time {name}", sides, rounds=3)
+        return samples
+
+    def pipeline(self) -> Samples:
+        """Seconds to deliver `PIPELINE_BATCHES`, with as many cores as workers."""
+        samples: Samples = {}
+        for workers in (count for count in (1, 2, 4, 8) if count <= len(os.sched_getaffinity(0))):
+            timed = functools.partial(
+                _timer, work="pipeline", root=self.pacs, workers=workers, batches=PIPELINE_BATCHES
+            )
+            with self.ours(cores=workers) as ours, self.peer(cores=workers) as peer:
+                samples |= _in_turns(f"workers {workers}", {"ours": timed(ours), "default": timed(peer)}, rounds=5)
+        return samples
+
+    def run(self) -> Samples:
+        """Seconds for ERM on `pacs_cpu`, from command to summary. Ours compiles from scratch each time."""
+        with self.ours() as ours:
+            ours.run("pipeline", root=self.pacs, workers=1, batches=1)  # prepares the data
+
+        def whole(command: Callable[[str], list[str]]) -> float:
+            with tempfile.TemporaryDirectory() as scratch:
+                start, env = time.perf_counter(), {**os.environ, "JAX_COMPILATION_CACHE_DIR": f"{scratch}/cache"}
+                subprocess.run(command(f"{scratch}/run"), cwd=REPOSITORY, env=env, check=True, stdout=sys.stderr)
+                seconds = time.perf_counter() - start
+                print(Path(scratch, "run/summary.json").read_text(), file=sys.stderr)
+                return seconds
+
+        sides = {
+            "ours": lambda: whole(lambda workdir: self._train("pacs_cpu:erm", workdir)),
+            "default": lambda: whole(lambda workdir: [self.torch_python, "-m", "benchmarks.peer", self.pacs, workdir]),
+        }
+        return _in_turns("run", sides, rounds=2)
+
+    def start(self) -> Samples:
+        """Seconds until the first update of `pacs_cpu` is logged. Each run has a new seed and rate."""
+        seconds = []
+        with tempfile.TemporaryDirectory() as scratch:
+            for seed in range(4):
+                workdir, start = Path(scratch, str(seed)), time.perf_counter()
+                settings = {"seed": seed, "train.learning_rate": 1e-4 * (1 + seed), "train.log_every": 1}
+                command = self._train("pacs_cpu", str(workdir), settings)
+                env = {**os.environ, "JAX_COMPILATION_CACHE_DIR": f"{scratch}/cache"}
+                with subprocess.Popen(command, cwd=REPOSITORY, env=env) as process, contextlib.ExitStack() as stack:
+                    stack.callback(process.kill)
+                    while not any(b"train/loss" in file.read_bytes() for file in workdir.glob("events.*")):
+                        if process.poll() is not None:
+                            sys.exit("The run ended before its first update.")
+                        time.sleep(0.05)
+                    seconds.append(time.perf_counter() - start)
+        return {"start/cold": seconds[:1], "start/warm": seconds[1:]}
+
+    def memory(self) -> Samples:
+        """Peak resident bytes of two steps of Con2EM-L in microbatches. A few images a class keep evaluation short."""
+        with tempfile.TemporaryDirectory() as scratch:
+            for folder in Path(self.pacs).glob("*/*/"):
+                for file in sorted(folder.iterdir())[:10]:
+                    link = Path(scratch, "few", file.relative_to(self.pacs))
+                    link.parent.mkdir(parents=True, exist_ok=True)
+                    link.symlink_to(file)
+            settings = {"data.root": f"{scratch}/few", "data.cache_dir": f"{scratch}/cache", "train.steps": 2}
+            settings |= {"model.weights": "timm/resnet50.a1_in1k", "train.microbatch": 24}
+            command = self._train("pacs:con2em_l", f"{scratch}/run", settings)
+            _, status, usage = os.wait4(subprocess.Popen(command, cwd=REPOSITORY, stdout=sys.stderr).pid, 0)
+        if status:
+            sys.exit("Con2EM-L failed.")
+        return {"memory/peak": [usage.ru_maxrss * 1024]}
+
+    def _train(self, config: str, workdir: str, settings: Mapping[str, Any] | None = None) -> list[str]:
+        flags = [f"--config.{key}={value}" for key, value in {"data.root": self.pacs, **(settings or {})}.items()]
+        return [sys.executable, "train.py", f"--config={config}", f"--workdir={workdir}", *flags]
+
+
+def _timer(worker: Worker, work: str, **arguments: Any) -> Callable[[], float]:
+    return lambda: worker.run(work, **arguments)[0]
+
+
+def _in_turns(prefix: str, sides: Mapping[str, Callable[[], float]], rounds: int) -> Samples:
+    samples: Samples = {f"{prefix}/{name}": [] for name in sides}
+    for index in range(rounds):
+        print(f"{prefix}: round {index + 1} of {rounds}", file=sys.stderr)
+        for name in reversed(list(sides)) if index % 2 else sides:
+            samples[f"{prefix}/{name}"].append(round(sides[name](), 4))
+    return samples

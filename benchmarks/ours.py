@@ -1,0 +1,89 @@
+"""Our workloads, built from the parts and the process settings that `train.py` uses."""
+
+import itertools
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks.worker import Workload
+from con2em_jax import load_config
+from con2em_jax.data import prepare
+from con2em_jax.data.batches import read_ahead, training_batch
+from con2em_jax.data.images import Cropper
+from con2em_jax.data.splits import split
+from con2em_jax.evaluation.predictor import Predictor
+from con2em_jax.models.weights import locate_weights
+from con2em_jax.parallel.devices import Devices
+from con2em_jax.parallel.hardware import configure_process
+from con2em_jax.training.setup import Setup
+
+configure_process()
+DEVICES = Devices(tuple(jax.local_devices()[:1]))  # the peer has one too
+
+
+def device() -> Workload:
+    return lambda: f"{DEVICES.local[0].device_kind}, jax {jax.__version__}"
+
+
+def update(
+    backbone: str,
+    size: int,
+    images: int,
+    method: str = "erm",
+    domains: int = 3,
+    classes: int = 7,
+    dtype: str = "float32",
+) -> Workload:
+    """The whole train step, colour jitter included. Its fact is the compiled FLOPs."""
+    setup, state = _start(backbone, size, images, method, domains, classes, dtype)
+    rng, shape = np.random.default_rng(0), (1, domains, images // domains)
+    pixels = rng.integers(256, size=(*shape, size, size, 3), dtype=np.uint8)
+    batch = DEVICES.distribute((pixels, rng.integers(classes, size=shape, dtype=np.int32)))
+    step = DEVICES.pmap(setup.trainer.step, donate=True)
+    flops = step.lower(state, batch).compile().cost_analysis()["flops"]
+
+    def work() -> float:
+        nonlocal state
+        state, metrics = jax.block_until_ready(step(state, batch))
+        assert np.isfinite(metrics["loss"])
+        return flops
+
+    return work
+
+
+def forward(backbone: str, size: int, images: int, dtype: str = "float32") -> Workload:
+    setup, state = _start(backbone, size, images, "erm", 3, 7, dtype)
+    predictor = Predictor(setup.trainer.encoder, DEVICES, microbatch=images)
+    pixels = DEVICES.distribute(np.random.default_rng(0).integers(256, size=(1, images, size, size, 3), dtype=np.uint8))
+
+    def work() -> None:
+        predictor.logits(state.variables, pixels).block_until_ready()
+
+    return work
+
+
+def pipeline(root: str, workers: int, batches: int) -> Workload:
+    """Delivers batches of 4 × 24 training images to the device, with no head start."""
+    dataset = prepare.prepare(prepare.find_collection("pacs", root), "", workers)
+    parts, seeds = split(dataset, [], trial=0).train, itertools.count()
+
+    def work() -> None:
+        seed = next(seeds)
+
+        def load(step: int) -> Any:
+            crop = Cropper(224, 0.7, flip=True)
+            return DEVICES.distribute(training_batch(dataset, parts, crop, seed, step, DEVICES.places(24)))
+
+        with read_ahead(load, range(batches), workers) as delivered:
+            for batch in delivered:
+                jax.block_until_ready(batch)
+
+    return work
+
+
+def _start(backbone: str, size: int, images: int, method: str, domains: int, classes: int, dtype: str) -> Any:
+    model = {"model.backbone": backbone, "model.weights": f"timm/{backbone}.a1_in1k", "model.dtype": dtype}
+    config = load_config(f"pacs:{method}", {**model, "data.image_size": size, "train.batch_size": images // domains})
+    setup = Setup(config, domains, classes)
+    return setup, DEVICES.replicate(setup.fresh_state(setup.encoder_variables(locate_weights(config.model.weights))))

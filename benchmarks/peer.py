@@ -1,0 +1,132 @@
+"""The peer: ERM in plain PyTorch, with torchvision's ResNet and transforms, frozen batch norm and Adam.
+
+As a script it runs the protocol of configs/pacs_cpu.py: python -m benchmarks.peer PACS WORKDIR
+"""
+
+import hashlib
+import itertools
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
+from torchvision import datasets, models, transforms
+
+from benchmarks.worker import Workload
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+LAYOUTS = {"default": torch.contiguous_format, "channels-last": torch.channels_last}
+TO_INPUT = [transforms.ToTensor(), transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))]
+torch.backends.cudnn.benchmark = True
+
+
+def device() -> Workload:
+    return lambda: f"{DEVICE}, torch {torch.__version__}"
+
+
+def update(backbone: str, size: int, images: int, layout: str) -> Workload:
+    model, x, y = _example(backbone, size, images, layout)
+    optimizer = torch.optim.Adam(model.parameters(), 5e-5)
+    return lambda: _step(model, optimizer, x, y)
+
+
+def forward(backbone: str, size: int, images: int, layout: str) -> Workload:
+    model, x, _ = _example(backbone, size, images, layout)
+    return torch.inference_mode()(lambda: model(x).sum().item())
+
+
+def pipeline(root: str, workers: int, batches: int) -> Workload:
+    """Delivers batches of 4 × 24 training images to the device, with no head start."""
+    domains = [datasets.ImageFolder(folder, _augmentation(224)) for folder in _domains(root)]
+
+    def work() -> None:
+        for x, _ in _balanced(domains, 24, batches, workers if workers > 1 else 0):
+            x.to(DEVICE)
+
+    return work
+
+
+def main(root: str, workdir: Path, steps: int = 300, workers: int = 0) -> None:
+    torch.manual_seed(0)
+    plain = transforms.Compose([transforms.Resize((112, 112)), *TO_INPUT])
+    train, scored = [], {}
+    for index, folder in enumerate(_domains(root)):
+        whole = datasets.ImageFolder(folder, plain)
+        rows = np.arange(len(whole))
+        np.random.RandomState(int(hashlib.md5(str((0, index)).encode()).hexdigest(), 16) % 2**31).shuffle(rows)
+        outside, inside = np.split(rows, [len(rows) // 5])
+        scored[f"{folder.name}/out"] = Subset(whole, outside)
+        if folder.name == "sketch":
+            scored["sketch/in"] = Subset(whole, inside)
+        else:
+            train.append(Subset(datasets.ImageFolder(folder, _augmentation(112)), inside))
+
+    model = _model("resnet18", "default")
+    optimizer, history = torch.optim.Adam(model.parameters(), 3e-4), []
+    workdir.mkdir(parents=True)
+    for step, (x, y) in enumerate(_balanced(train, 16, steps, workers), 1):
+        _step(model, optimizer, x.to(DEVICE), y.to(DEVICE))
+        if step % 100 == 0:
+            accuracy = {name: _accuracy(model, part, workers) for name, part in scored.items()}
+            validation = np.mean([value for name, value in accuracy.items() if not name.startswith("sketch")])
+            history.append({"selected_step": step, "val_accuracy": validation, "test_accuracy": accuracy["sketch/in"]})
+            torch.save([model.state_dict(), optimizer.state_dict()], workdir / f"{step}.pt")
+    (workdir / "summary.json").write_text(json.dumps(max(history, key=lambda line: line["val_accuracy"], default={})))
+
+
+def _domains(root: str) -> list[Path]:
+    return sorted(path for path in Path(root).iterdir() if path.is_dir())
+
+
+def _augmentation(size: int) -> transforms.Compose:
+    crop = [transforms.RandomResizedCrop(size, (0.7, 1)), transforms.RandomHorizontalFlip()]
+    return transforms.Compose(
+        [*crop, transforms.ColorJitter(0.3, 0.3, 0.3, 0.3), transforms.RandomGrayscale(), *TO_INPUT]
+    )
+
+
+def _balanced(domains: list[Any], size: int, steps: int, workers: int) -> Iterator[Any]:
+    bounds = list(itertools.pairwise(np.cumsum([0, *map(len, domains)])))
+    batches = [torch.cat([torch.randint(low, high, (size,)) for low, high in bounds]).tolist() for _ in range(steps)]
+    return iter(DataLoader(ConcatDataset(domains), batch_sampler=batches, num_workers=workers))
+
+
+def _model(backbone: str, layout: str) -> torch.nn.Module:
+    name = f"timm/{backbone}.a1_in1k"
+    try:
+        weights = hf_hub_download(name, "model.safetensors", local_files_only=True)
+    except FileNotFoundError:
+        weights = hf_hub_download(name, "model.safetensors")
+    model = getattr(models, backbone)()
+    model.load_state_dict(load_file(weights))
+    model.fc = torch.nn.Linear(model.fc.in_features, 7)
+    return model.to(DEVICE, memory_format=LAYOUTS[layout]).eval()  # which freezes the statistics, and nothing else
+
+
+def _example(backbone: str, size: int, images: int, layout: str) -> Any:
+    x = torch.randn(images, 3, size, size, device=DEVICE).contiguous(memory_format=LAYOUTS[layout])
+    return _model(backbone, layout), x, torch.randint(7, (images,), device=DEVICE)
+
+
+def _step(model: torch.nn.Module, optimizer: torch.optim.Optimizer, x: torch.Tensor, y: torch.Tensor) -> float:
+    optimizer.zero_grad()
+    loss = torch.nn.functional.cross_entropy(model(x), y)
+    loss.backward()
+    optimizer.step()
+    return loss.item()
+
+
+@torch.inference_mode()
+def _accuracy(model: torch.nn.Module, part: Dataset, workers: int) -> float:
+    loader = DataLoader(part, 48, num_workers=workers)
+    return sum((model(x.to(DEVICE)).argmax(1).cpu() == y).sum().item() for x, y in loader) / len(part)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), *map(int, sys.argv[3:]))
