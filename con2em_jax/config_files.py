@@ -24,7 +24,11 @@ def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> Config
         file, method = str(name), ""
     values = flatten(_run(_find(file), method))
 
-    method = values.get("method.name", SETTINGS["method.name"].default)
+    asked, method = method, values.get("method.name", SETTINGS["method.name"].default)
+    if asked and asked != method:
+        raise UserError(
+            f"{file} gave the method {method}, not {asked}. End it with `return set_method(config, method)`."
+        )
     for key, value in (overrides or {}).items():
         if key == "method.name" and value != method:
             raise UserError(f"The method decides which settings exist, so choose it as --config={file}:{value}.")

@@ -1,5 +1,6 @@
 """Notes, warnings and progress bars. All go to standard error, which leaves standard output to results."""
 
+import contextlib
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -8,10 +9,11 @@ from tqdm import tqdm
 
 
 def note(message: str) -> None:
-    if sys.stderr.isatty():
-        tqdm.write(message, file=sys.stderr)  # above the bars
-    else:
-        print(message, file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):  # Ctrl-C ends a `tee` too, and the run must still save
+        if sys.stderr.isatty():
+            tqdm.write(message, file=sys.stderr)  # above the bars
+        else:
+            print(message, file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:

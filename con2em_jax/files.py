@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -43,3 +44,11 @@ def writing_to(folder: Path) -> Iterator[None]:
         if isinstance(error, OSError):
             raise UserError(f"Cannot write to {folder}: {error}. Choose a folder that you can write to.") from error
         raise
+
+
+def refuse_pattern(folder: Path, setting: str) -> None:
+    """Orbax and tfds search a folder without escaping its path, so beneath brackets they write what they can't read."""
+    if re.search(r"\[.+\]", str(folder.resolve())):
+        raise UserError(
+            f"Cannot write to {folder.resolve()}: its path has [brackets]. Choose a {setting} without them."
+        )

@@ -19,7 +19,9 @@ def python(source):
 def test_eval_prints_the_summary_afresh_or_a_table(finished):
     printed = json.loads(toys.command([f"--workdir={finished}", "--json"], script="eval.py").stdout)
     assert printed.items() >= json.loads((finished / "summary.json").read_text()).items()
-    table = toys.command(["--workdir", finished, "--step", "12"], script="eval.py").stdout.splitlines()
+    table = toys.command(
+        ["--workdir", finished, "--step", "12", "--config.train.microbatch=9"], script="eval.py"
+    ).stdout.splitlines()
     assert table[4].split() == ["east", "north", "south"]
     assert [line.split()[0] for line in table[6:]] == ["blue", "green", "red", "all"]
 

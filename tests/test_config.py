@@ -113,6 +113,14 @@ def test_a_fault_in_a_users_file_is_named(tmp_path, source, message):
         validate(load_config(str(tmp_path / "mine.py")))
 
 
+def test_a_file_that_ignores_the_method_is_refused(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import con2em_jax\ndef get_config(method):\n    return con2em_jax.default_config()"
+    )
+    with pytest.raises(UserError, match="gave the method con2em, not erm"):
+        load_config(f"{tmp_path}/mine.py:erm")
+
+
 def test_every_setting_is_documented():
     page = (toys.REPOSITORY / "docs/settings.md").read_text(encoding="utf-8")
     keys = [*SETTINGS, *(f"method.{key}" for key in METHODS["con2em"].settings)]

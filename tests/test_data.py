@@ -175,6 +175,8 @@ def test_a_lone_folder_above_the_sites_or_above_the_classes_is_passed_through(ph
     for site in ("east", "south"):
         shutil.rmtree(tmp_path / "download/sites" / site)
         shutil.copytree(photos / site, tmp_path / "download/sites" / site / "images")
+    for stray in ("north/logo.png", "east/images/sheet.png"):
+        shutil.copy(photos / "east/red/red0.png", tmp_path / "download/sites" / stray)
     assert prepared(tmp_path).fingerprint == prepared(photos).fingerprint
 
 

@@ -87,12 +87,15 @@ def test_signals_save_and_exit_with_their_status_and_a_second_process_is_refused
             process.send_signal(signal.SIGSTOP)
             with pytest.raises(UserError, match="Another process is training"):
                 train(toys.config(album, LONGER), tmp_path)
+            if number == signal.SIGINT:  # as under `2>&1 | tee`, which Ctrl-C ends too
+                process.stderr.close()
+                process.stderr = None
             process.send_signal(number)
             process.send_signal(signal.SIGCONT)
             result = toys.ended(process)
         assert result.returncode == 128 + number, result.stderr
-        assert f"Stopped and saved at step {Checkpoints(tmp_path).steps()[-1]}." in result.stderr
-        assert "Traceback" not in result.stderr
+        assert Checkpoints(tmp_path).steps()[-1] > 6 * evaluations
+        assert not result.stderr or result.stderr.endswith("The same command resumes the run.\n")
     toys.command(flags)
     toys.assert_same_run(tmp_path, left_alone)
 

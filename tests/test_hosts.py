@@ -8,11 +8,13 @@ import socket
 import pytest
 
 from con2em_jax import train
+from con2em_jax.data import folders
+from con2em_jax.data.prepare import prepare
 from con2em_jax.parallel.cluster import slurm_gpus, slurm_tasks
 from con2em_jax.storage import records
 from tests import toys
 
-LONGER = {"train.steps": 28}
+LONGER = {"train.steps": 36}
 
 
 @contextlib.contextmanager
@@ -82,6 +84,17 @@ def test_hosts_stop_at_one_step_and_resume_after_one_is_killed(photos, left_alon
     toys.assert_same_run(workdir, left_alone[0])
 
 
+def test_a_host_that_fails_alone_says_why_and_the_other_ends(photos, tmp_path):
+    dataset = prepare(folders.scan(photos), str(tmp_path / "cache"), workers=1)
+    next(dataset.folder.glob("*domain2.array_record*")).write_bytes(b"")  # the target, which only evaluation reads
+    flags = toys.flags(photos, tmp_path / "run")
+    with pair(flags, second=[f"--config.data.cache_dir={tmp_path / 'cache'}"]) as processes:
+        lead, other = map(toys.ended, processes)
+    assert other.returncode == 2
+    assert "is damaged" in other.stderr
+    assert lead.returncode != 0
+
+
 def test_a_refusal_reaches_every_host(photos, tmp_path):
     with pair(toys.flags(photos, tmp_path), second=["--config.seed=1"]) as processes:
         for result in map(toys.ended, processes):
@@ -99,6 +112,8 @@ def test_a_refusal_reaches_every_host(photos, tmp_path):
         ("2(x2),1", 2, 0, 2, {}, [0, 1]),
         ("4", 0, 3, 1, {}, [0]),
         ("2", 0, 1, 2, {"SLURM_GPUS_PER_TASK": "2"}, [0, 1]),
+        ("2", 0, 1, 2, {"SLURM_TRES_BIND": "gres/gpu:per_task:2"}, [0, 1]),
+        ("2", 0, 1, 2, {"SLURM_TRES_BIND": "gres/gpu:none"}, [1]),
         ("2", 0, 1, 0, {}, []),
     ],
 )

@@ -72,6 +72,13 @@ def test_raising_the_steps_continues_to_the_longer_run(photos, finished, tmp_pat
     assert [line["step"] for line in records.read(tmp_path)] == [4, 6, 8, 12]
 
 
+def test_an_unfinished_run_says_so_and_can_be_cut_short(photos, stopped, capsys):
+    evaluate(stopped)
+    assert "unfinished: it has reached step 10 of 12" in capsys.readouterr().err
+    assert train(toys.config(photos, {"train.steps": 10}), stopped)["steps"] == 10
+    assert [line["step"] for line in records.read(stopped)] == [4, 8, 10]
+
+
 def test_other_settings_or_data_are_refused_with_the_differences(photos, run, tmp_path):
     before = toys.contents(run)
     with pytest.raises(UserError) as refusal:
@@ -110,8 +117,11 @@ def test_weights_are_compared_by_content(photos, run, tmp_path):
     file.write_bytes(these)
     assert train(config, run)["steps"] == 12
     file.write_bytes(those)
-    with pytest.raises(UserError, match=r"model\.weights: .* other content"):
-        train(config, run)
+    for name in ("old/place.safetensors", str(file)):  # at another path, and replaced at the same
+        stored["model"]["weights"] = name
+        edit_manifest(run, config=stored)
+        with pytest.raises(UserError, match=r"model\.weights: .* other content"):
+            train(config, run)
 
 
 def test_changed_method_code_gets_a_warning(photos, run, capsys):
@@ -176,7 +186,7 @@ def test_with_no_sound_checkpoint_nothing_is_changed(photos, stopped):
     for step in Checkpoints(stopped).steps():
         damage(stopped / f"checkpoints/{step}/predictor", "flipped")
     before = toys.contents(stopped)
-    with pytest.raises(UserError, match="no sound checkpoint"):
+    with pytest.raises(UserError, match="cannot be resumed"):
         train(toys.config(photos), stopped)
     with pytest.raises(UserError, match="is damaged"):
         evaluate(stopped)

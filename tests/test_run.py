@@ -64,7 +64,7 @@ def test_tensorboard_events_agree_with_the_records(finished):
     assert scalars["accuracy/south/in", 4] == pytest.approx(first["env2_in_acc"])
 
 
-def test_a_run_compiles_its_step_once_and_reads_the_device_only_to_log(photos, tmp_path, caplog, monkeypatch):
+def test_a_run_compiles_its_step_once_and_fetches_metrics_only_to_log(photos, tmp_path, caplog, monkeypatch):
     reads, original = [], Meter.read
     monkeypatch.setattr(Meter, "read", lambda self: reads.append(1) or original(self))
     with jax.log_compiles():
@@ -161,6 +161,27 @@ def test_a_step_that_would_not_fit_names_the_microbatch(photos, tmp_path, monkey
     monkeypatch.setattr(memory, "free_host_memory", lambda: 1000)
     with pytest.raises(UserError, match=r"Out of memory.*train\.microbatch"):
         train(toys.config(photos), tmp_path)
+    monkeypatch.undo()
+    assert train(toys.config(photos, {"seed": 1, "train.steps": 1}), tmp_path)  # nothing was saved, so nothing binds
+
+
+def test_weights_that_dont_fit_are_found_before_the_data_is_prepared(photos, tmp_path):
+    settings = {"data.root": photos, "data.cache_dir": tmp_path / "cache", "model.backbone": "resnet50"}
+    with pytest.raises(UserError, match="don't fit"):
+        train(load_config("pacs_cpu", {**settings, "data.test_domains": ""}), tmp_path / "run")
+    assert not (tmp_path / "cache").exists()
+
+
+def test_a_path_that_orbax_or_tfds_would_take_for_a_pattern_is_refused_and_other_odd_ones_work(
+    photos, finished, tmp_path
+):
+    with pytest.raises(UserError, match="--workdir without"):
+        train(toys.config(photos), tmp_path / "run[1]")
+    with pytest.raises(UserError, match="cache_dir without"):
+        train(toys.config(photos, {"data.cache_dir": str(tmp_path / "data[1]")}), tmp_path / "run")
+    odd = tmp_path / "Zürich 100% #1 {a}?*"
+    train(toys.config(photos, {"data.cache_dir": str(odd / "cache")}), odd / "run")
+    toys.assert_same_run(odd / "run", finished)
 
 
 def test_a_failed_allocation_names_the_microbatch():

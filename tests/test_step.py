@@ -136,7 +136,7 @@ def abstract_batch(size=32, share=2):
 
 def test_batch_norm_is_frozen_but_learns_its_scale_and_shift():
     setup, rng = resnet(), np.random.default_rng(0)
-    start = setup.fresh_state(setup.encoder_variables(None))
+    start = setup.fresh_state(pretrained=None)
     start = start._replace(stats=jax.tree.map(lambda x: rng.uniform(0.5, 1, x.shape).astype(x.dtype), start.stats))
     images = rng.integers(256, size=(2, 2, 32, 32, 3), dtype=np.uint8)
     state, _ = take_steps(setup.trainer, start, [(images, np.array([[0, 1], [2, 0]]))] * 2, 1)

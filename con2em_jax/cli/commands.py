@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from con2em_jax import console
-from con2em_jax.config import validate
+from con2em_jax.config import SETTINGS, validate
 from con2em_jax.config_files import load_config
 from con2em_jax.errors import unknown_name
 from con2em_jax.evaluation import restored
@@ -33,12 +33,12 @@ def train(options: argparse.Namespace, overrides: Mapping[str, str]) -> None:
 
 def eval(options: argparse.Namespace, overrides: Mapping[str, str]) -> None:
     _configure()
-    paths = ("data.root", "data.cache_dir")
-    for key in overrides.keys() - paths:
-        raise unknown_name("setting for eval", key, paths)
+    allowed = ("data.root", "data.cache_dir", "train.microbatch")
+    for key in overrides.keys() - allowed:
+        raise unknown_name("setting for eval", key, allowed)
+    settings = {key.partition(".")[2]: SETTINGS[key].parse(key, text) for key, text in overrides.items()}
     hardware.announce_devices()
-    root, cache_dir = map(overrides.get, paths)
-    _show(restored.evaluate(options.workdir, options.step, root=root, cache_dir=cache_dir), options.json)
+    _show(restored.evaluate(options.workdir, options.step, **settings), options.json)
 
 
 def _show(summary: Mapping[str, Any], as_json: bool) -> None:

@@ -1,6 +1,7 @@
 """Parses the command line and turns errors into exit statuses. JAX is imported late, so `--help` is instant."""
 
 import argparse
+import contextlib
 import os
 import signal
 import sys
@@ -33,8 +34,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 def _fail(status: int, message: str) -> NoReturn:
     """Exits without the interpreter's clean-up, in which a host would wait for peers that may be dead."""
-    print(message, file=sys.stderr, flush=True)
-    sys.stdout.flush()
+    with contextlib.suppress(OSError):  # the reader of a pipe may be gone
+        print(message, file=sys.stderr, flush=True)
+        sys.stdout.flush()
     os._exit(status)
 
 
@@ -84,7 +86,8 @@ def _parser(arguments: list[str]) -> argparse.ArgumentParser:
     evaluate = commands.add_parser(
         "eval",
         help="restore a checkpoint, and report accuracy by domain and class",
-        epilog="If the data has moved, add --config.data.root=FOLDER or --config.data.cache_dir=FOLDER.",
+        epilog="If the data has moved, add --config.data.root=FOLDER or --config.data.cache_dir=FOLDER."
+        " If memory is short, add --config.train.microbatch=N.",
     )
     evaluate.add_argument("--workdir", required=True, help="the run")
     evaluate.add_argument("--step", type=int, help="the checkpoint (default: the selected one)")

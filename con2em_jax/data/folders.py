@@ -20,14 +20,13 @@ def scan(root: Path) -> Collection:
     if not root.is_dir():
         raise UserError(f"{root} is not a folder. {_LAYOUT}")
 
-    # An image above the class folders is a logo or a contact sheet.
-    entries = [(parts, entry) for parts, entry in _images(root, (), frozenset()) if len(parts) >= 3]
+    entries = _unwrap(dict(_images(root, (), frozenset())))
     if not entries:
         raise UserError(f"Found no images in class folders beneath {root}. {_LAYOUT}")
 
     found: dict[str, list[Item]] = {}
     stamp = hashlib.sha256()
-    for (domain, *name), (_, entry) in zip(_unwrap([parts for parts, _ in entries]), entries, strict=True):
+    for (domain, *name), entry in entries.items():
         found.setdefault(domain, []).append(Item("/".join(name), name[0], Path(entry.path)))
         stamp.update(repr((entry.path, domain, name, _status(entry))).encode())
 
@@ -36,22 +35,35 @@ def scan(root: Path) -> Collection:
     return Collection(domains, stamp.hexdigest(), lambda: items)
 
 
-def _unwrap(paths: list[Parts]) -> list[Parts]:
-    """Paths as (domain, class, ..., file), without a lone folder above the domains or above a domain's classes."""
-    while len({parts[0] for parts in paths}) == 1 and min(map(len, paths)) > 3:  # PACS/photo/dog/1.jpg
-        paths = [parts[1:] for parts in paths]
+def _unwrap(entries: dict[Parts, os.DirEntry]) -> dict[Parts, os.DirEntry]:
+    """The entries by (domain, class, ..., file), without a lone folder above the domains or the classes."""
+    entries = _in_class_folders(entries)
+    while len({parts[0] for parts in entries}) == 1 and _is_deep(list(entries)):  # PACS/photo/dog/1.jpg
+        entries = _in_class_folders({parts[1:]: entry for parts, entry in entries.items()})
 
-    folders: dict[str, set[str]] = {}
-    for parts in paths:
-        folders.setdefault(parts[0], set()).add(parts[1])
-    deep = folders.keys() - {parts[0] for parts in paths if len(parts) == 3}  # no image lies right in a class folder
-    classes = {name for domain in folders.keys() - deep for name in folders[domain]}
-    wrapped = {domain for domain in deep if not folders[domain] & classes}  # photo/images/dog/1.jpg
-    for domain in sorted(wrapped):
+    paths: dict[str, list[Parts]] = {}
+    for parts in entries:
+        paths.setdefault(parts[0], []).append(parts)
+    folders = {domain: {parts[1] for parts in own} for domain, own in paths.items()}
+    classes = {name for domain, own in paths.items() if not _is_deep(own) for name in folders[domain]}
+    wrapped = [domain for domain in paths if not folders[domain] & classes]  # photo/images/dog/1.jpg
+    for domain in wrapped:
         if len(folders[domain]) > 1:
-            example = "/".join(next(parts for parts in paths if parts[0] == domain))
-            raise UserError(f"Cannot tell which folder of {example} is the class. {_LAYOUT}")
-    return [(parts[0], *parts[2:]) if parts[0] in wrapped else parts for parts in paths]
+            deepest = max(paths[domain], key=len)
+            raise UserError(f"Cannot tell which folder of {'/'.join(deepest)} is the class. {_LAYOUT}")
+    return _in_class_folders(
+        {(parts[0], *parts[2:]) if parts[0] in wrapped else parts: entry for parts, entry in entries.items()}
+    )
+
+
+def _in_class_folders(entries: dict[Parts, os.DirEntry]) -> dict[Parts, os.DirEntry]:
+    """An image above the class folders is a logo or a contact sheet."""
+    return {parts: entry for parts, entry in entries.items() if len(parts) >= 3}
+
+
+def _is_deep(paths: list[Parts]) -> bool:
+    """Whether the images lie deeper than domain/class/image, a few strays aside."""
+    return sum(len(parts) > 3 for parts in paths) > 0.9 * len(paths)
 
 
 def _images(folder: Path, parts: Parts, above: frozenset[Path]) -> Iterator[tuple[Parts, os.DirEntry]]:

@@ -39,6 +39,7 @@ def find_prepared(fingerprint: str, cache_dir: str) -> Dataset | None:
 def prepare(collection: Collection, cache_dir: str, workers: int) -> Dataset:
     """The prepared copy of `collection`, made if need be. Any number of processes may ask at once."""
     cache = _cache(cache_dir)
+    files.refuse_pattern(cache, "data.cache_dir")
     stamp = cache / "stamps" / collection.stamp
     if stamp.is_file() and (dataset := find_prepared(stamp.read_text(), cache_dir)):
         return dataset

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from PIL import Image
 
+from con2em_jax import console
+from con2em_jax.config import SETTINGS
 from con2em_jax.data import images as pictures
 from con2em_jax.data import prepare
 from con2em_jax.data.dataset import Dataset
@@ -23,7 +25,7 @@ from con2em_jax.parallel.memory import explain_exhaustion
 from con2em_jax.storage import records
 from con2em_jax.storage.checkpoints import PREDICTOR, Checkpoints, DamagedCheckpointError
 from con2em_jax.storage.manifest import Manifest, data_differences
-from con2em_jax.storage.workdir import DIVERGED
+from con2em_jax.storage.workdir import DIVERGED, DONE
 
 
 class Model:
@@ -70,7 +72,11 @@ class Model:
 def restore(workdir: str | os.PathLike[str], step: int | None = None) -> Model:
     """The model of a run, at its selected step or at another one that it kept."""
     path = Path(workdir).expanduser()
-    manifest, checkpoints = Manifest.read(path), Checkpoints(path)
+    return _restore(path, Manifest.read(path), step)
+
+
+def _restore(path: Path, manifest: Manifest, step: int | None) -> Model:
+    checkpoints = Checkpoints(path)
     if step is None:
         if (path / DIVERGED).exists():
             raise UserError(f"The run in {path} diverged, so it has no result. Name one of its steps with --step.")
@@ -79,6 +85,9 @@ def restore(workdir: str | os.PathLike[str], step: int | None = None) -> Model:
     kept = f"The steps kept are: {', '.join(map(str, checkpoints.steps())) or 'none'}."
     if step not in checkpoints.steps():
         raise UserError(f"{path} has no checkpoint of step {step}. {kept}")
+    if not (path / DONE).exists():
+        reached = checkpoints.steps()[-1]
+        console.warn(f"this run is unfinished: it has reached step {reached} of {manifest.config.train.steps}.")
     try:
         return Model(manifest, step, checkpoints.restore(step, [PREDICTOR])[0][PREDICTOR])
     except DamagedCheckpointError as error:
@@ -91,6 +100,7 @@ def evaluate(
     *,
     root: str | os.PathLike[str] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
+    microbatch: int | None = None,
 ) -> dict[str, Any]:
     """Scores a run afresh. Returns the keys of `summary.json`, with the `step` scored and accuracy `by_domain`.
 
@@ -99,16 +109,20 @@ def evaluate(
       step: by default, the selected one.
       root: where the run's data is now, if it has moved.
       cache_dir: where to keep the prepared data, if not where the run did.
+      microbatch: the most images that a device encodes at once, if not the run's `train.microbatch`.
     """
     path = Path(workdir).expanduser()
-    model, manifest = restore(path, step), Manifest.read(path)
+    manifest = Manifest.read(path)
     config = manifest.config
+    if microbatch is not None:
+        config.train.microbatch = SETTINGS["train.microbatch"].check("train.microbatch", microbatch)
+    model = _restore(path, manifest, step)
     workers = prepare.count_workers(config.data.workers)
     dataset = _find_data(manifest, root, cache_dir, workers)
     splits = split(dataset, find_targets(config.data.test_domains, dataset.domains), config.trial)
 
     parts, sources = splits.validation + splits.test, len(splits.validation)
-    with explain_exhaustion(model._predictor.batch_size):
+    with explain_exhaustion(model._predictor.batch_size // jax.local_device_count()):
         scores = Scorer(model._predictor, splits, config.data.image_size, workers)(model._variables, parts)
     accuracies = [score.accuracy for score in scores[sources:]]
     selected = _selected_step(path) or model.step

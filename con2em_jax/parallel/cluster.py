@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import jax
 
+from con2em_jax import console
 from con2em_jax.errors import UserError
 from con2em_jax.parallel.hardware import count_gpus
 
@@ -39,6 +40,7 @@ def join(coordinator: str | None, num_processes: int | None, process_id: int | N
         }
     else:
         return
+    console.note(f"Waiting for the {options['num_processes']} processes of this run. --num_processes=1 runs alone.")
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
     jax.distributed.initialize(heartbeat_timeout_seconds=HEARTBEAT_SECONDS, **options)  # type: ignore[arg-type]
 
@@ -56,7 +58,10 @@ def slurm_gpus(environment: Mapping[str, str], visible: int) -> list[int]:
         for _ in range(int(repeats or 1))
     ]
     neighbours = tasks_by_node[int(environment["SLURM_NODEID"])]
-    bound = "SLURM_GPUS_PER_TASK" in environment or "gpu" in environment.get("SLURM_TRES_PER_TASK", "")
+    requests = " ".join(environment.get(f"SLURM_{name}", "") for name in ("TRES_PER_TASK", "TRES_BIND", "GPU_BIND"))
+    bound = "SLURM_GPUS_PER_TASK" in environment or re.search(
+        r"gpu[:=]\w*:?\d|per_task|single|mask_gpu|map_gpu", requests
+    )
     if bound or visible < neighbours:  # Slurm already shows each task its own
         return list(range(visible))
     share = visible // neighbours

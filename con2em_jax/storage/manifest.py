@@ -66,13 +66,13 @@ class Manifest:
             raise UserError(f"Cannot read {path}: {error!r}. Restore it, or choose another --workdir.") from error
 
 
-def config_differences(stored: ConfigDict, given: ConfigDict) -> list[str]:
-    """A line for each setting that stops `given` from continuing the run of `stored`."""
+def config_differences(stored: ConfigDict, given: ConfigDict, reached: int) -> list[str]:
+    """A line for each setting that stops `given` from continuing the run of `stored`, which is at step `reached`."""
     was, now = configs.flatten(stored), configs.flatten(given)
     for values in (was, now):
         names = sorted({name.strip() for name in values["data.test_domains"].split(",")} - {""})
         values["data.test_domains"] = ",".join(names)
-    free = _FREE | ({"train.steps"} if given.train.steps > stored.train.steps else set())
+    free = _FREE | ({"train.steps"} if given.train.steps >= reached else set())
     return [
         f"{key}: was {was[key]!r}, now {now[key]!r}" for key in was if key in now.keys() - free and was[key] != now[key]
     ]

@@ -30,6 +30,7 @@ class Workdir:
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
         """Creates and locks the directory. The system frees the lock when its process ends, however that happens."""
+        files.refuse_pattern(self.path, "--workdir")
         with files.writing_to(self.path):
             self._refuse_foreign()
             self.path.mkdir(parents=True, exist_ok=True)
@@ -46,7 +47,9 @@ class Workdir:
             lock.release()
 
     def manifest(self) -> manifest.Manifest | None:
-        return manifest.Manifest.read(self.path) if (self.path / manifest.NAME).exists() else None
+        """The run that the directory holds. One that ended before it saved anything binds nobody."""
+        begun = self.checkpoints.steps() or any((self.path / name).exists() for name in (records.NAME, DIVERGED))
+        return manifest.Manifest.read(self.path) if begun else None
 
     def outcome(self, steps: int) -> dict[str, Any] | None:
         """The summary, if the run has finished `steps` updates. Raises if it diverged."""
@@ -67,15 +70,15 @@ class Workdir:
             try:
                 self.records = [record for record in written if record["step"] <= step]
                 if self.records and (selected := records.select(self.records)["step"]) != step:
-                    self.checkpoints.restore(selected, [PREDICTOR])
+                    self.checkpoints.restore(selected, [PREDICTOR])  # the run could end on it
                 found = (step, *self.checkpoints.restore(step, [PREDICTOR, TRAINING]))
                 break
             except DamagedCheckpointError as error:
                 console.warn(f"cannot resume from step {step}. {error}")
         if found is None and (steps or written):
             raise UserError(
-                f"{self.path} has no sound checkpoint to resume from, and nothing in it was changed."
-                " Restore its checkpoints from a copy, or choose a new --workdir."
+                f"{self.path} cannot be resumed: that takes a sound checkpoint, and the one that it would select."
+                " Nothing was changed. Restore the checkpoints from a copy, or choose a new --workdir."
             )
 
         with files.writing_to(self.path):
@@ -114,7 +117,7 @@ class Workdir:
             raise UserError(f"--workdir must be a folder, and {self.path} is a file.")
         names = sorted(path.name for path in self.path.glob("[!.]*") if path.suffix not in _HARMLESS_SUFFIXES)
         if manifest.NAME in names:
-            self.manifest()  # raises unless it is ours
+            manifest.Manifest.read(self.path)  # raises unless it is ours
         elif names:
             raise UserError(
                 f"{self.path} holds files that are not a run's, such as {names[0]!r}. They were left alone."

@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 from con2em_jax import console
 from con2em_jax.config import DATASETS
 from con2em_jax.data.splits import HOLDOUT, Part, Splits
+from con2em_jax.errors import Interrupted
 from con2em_jax.evaluation.scores import Score, mean_accuracy
 from con2em_jax.methods import find_method
 from con2em_jax.parallel import hosts
@@ -56,13 +57,18 @@ class Journal:
 
     @contextlib.contextmanager
     def saving(self, step: int, state: TrainState, progress: Mapping[str, Any]) -> Iterator[None]:
-        """Saves a checkpoint while the block runs, and waits for it even if the block raises."""
+        """Saves a checkpoint while the block runs, and waits for it even if the block raises.
+
+        The hosts compare notes only when all leave the block together. After another error, the rest are still in it.
+        """
         with ThreadPoolExecutor(1) as pool:
             saved = pool.submit(self._save, step, state, progress)
             try:
                 yield
-            finally:
+            except Interrupted:
                 hosts.together(saved.result)
+                raise
+            hosts.together(saved.result)
 
     def _save(self, step: int, state: TrainState, progress: Mapping[str, Any]) -> None:
         if hosts.is_lead() and step not in self._workdir.checkpoints.steps():

@@ -16,7 +16,7 @@ from con2em_jax.data.splits import Splits, find_targets, split
 from con2em_jax.errors import DivergedError, UserError
 from con2em_jax.evaluation.summary import summarise
 from con2em_jax.methods import find_method, source_hash
-from con2em_jax.models.weights import locate_weights
+from con2em_jax.models.weights import load_weights, locate_weights
 from con2em_jax.parallel import hardware, hosts
 from con2em_jax.parallel.devices import Devices
 from con2em_jax.parallel.memory import explain_exhaustion
@@ -25,7 +25,7 @@ from con2em_jax.storage.manifest import Manifest, config_differences, data_diffe
 from con2em_jax.storage.workdir import Workdir
 from con2em_jax.training.journal import Journal, accuracy_key
 from con2em_jax.training.loop import Loop
-from con2em_jax.training.setup import Setup
+from con2em_jax.training.setup import Setup, encoder_shapes
 from con2em_jax.training.step import TrainState
 
 
@@ -49,7 +49,7 @@ class _Run:
     def __init__(self, config: ConfigDict, workdir: Workdir, stack: contextlib.ExitStack) -> None:
         self.config, self.workdir, self.stack = config, workdir, stack
         self.stored: Manifest | None = None
-        self.weights: Path | None = None
+        self.pretrained: dict[str, Any] | None = None
         self.weights_sha256: str | None = None
         self.progress: dict[str, Any] | None = None
 
@@ -84,15 +84,18 @@ class _Run:
         """Claims the directory, and checks the settings and the weights against it."""
         self.stack.enter_context(self.workdir.claim())
         self.stored, name = self.workdir.manifest(), self.config.model.weights
+        reached = max(self.workdir.checkpoints.steps(), default=0)
         if self.stored:
-            self._refuse(config_differences(self.stored.config, self.config))
-            if name == self.stored.config.model.weights and self.workdir.checkpoints.steps():
+            self._refuse(config_differences(self.stored.config, self.config, reached))
+            if reached and name == self.stored.config.model.weights and not Path(name).expanduser().exists():
                 self.weights_sha256 = self.stored.weights_sha256  # so a resumed run needs no network
                 return
         if name != "none":
-            self.weights = locate_weights(name)
-            with self.weights.open("rb") as file:
+            path = locate_weights(name)
+            with path.open("rb") as file:
                 self.weights_sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+            if not reached:
+                self.pretrained = load_weights(path, encoder_shapes(self.config)[1])
         if self.stored and self.weights_sha256 != self.stored.weights_sha256:
             self._refuse([f"model.weights: was {self.stored.config.model.weights!r}, now {name!r}, with other content"])
 
@@ -109,7 +112,7 @@ class _Run:
         return summary
 
     def _start(self, setup: Setup, splits: Splits) -> TrainState:
-        """The state to go on from, on the host. A new `config.json` is written only once the weights have loaded."""
+        """The state to go on from, on the host."""
         hardware.announce_devices()
         _announce_data(splits)
         if found := self.workdir.resume():
@@ -117,8 +120,8 @@ class _Run:
             state = setup.restored_state(items)
             console.note(f"Resuming from step {step}.")
         else:
-            state = setup.fresh_state(setup.encoder_variables(self.weights))
-        code = self.stored.method_sha256 if self.stored and found else source_hash(find_method(self.config.method.name))
+            state = setup.fresh_state(self.pretrained)
+        code = self.stored.method_sha256 if self.stored else source_hash(find_method(self.config.method.name))
         classes = splits.classes[: splits.num_learned]
         Manifest(self.config, classes, splits.dataset.describe(), self.weights_sha256, code).write(self.workdir.path)
         return state

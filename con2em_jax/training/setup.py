@@ -1,7 +1,6 @@
 """From a config to the step's static half and its state, fresh or restored."""
 
 import functools
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,7 +11,6 @@ from ml_collections import ConfigDict
 from con2em_jax.data.colour import Recolour
 from con2em_jax.methods import find_method
 from con2em_jax.models.encoders import create_encoder
-from con2em_jax.models.weights import load_weights
 from con2em_jax.storage.checkpoints import PREDICTOR, TRAINING, fill
 from con2em_jax.training.step import ENCODER, Trainer, TrainState
 
@@ -31,12 +29,11 @@ class Setup:
         self._settings = jax.tree.map(lambda value: np.asarray(value, jnp.result_type(float)), settings)
         self._key = np.array([0, config.seed], np.uint32)
 
-        encoder = create_encoder(config.model.backbone, config.model.dtype)
-        self._image = np.zeros((1, config.data.image_size, config.data.image_size, 3), np.float32)
-        features, self._encoder_shapes = jax.eval_shape(encoder.init_with_output, self._key, self._image)
+        self._config = config
+        features, self._encoder_shapes = encoder_shapes(config)
         self.trainer = Trainer(
             method=functools.partial(find_method(config.method.name).build, **switches),
-            encoder=encoder,
+            encoder=create_encoder(config.model.backbone, config.model.dtype),
             augment=Recolour(config.data.colour_jitter, config.data.greyscale),
             num_domains=num_domains,
             num_classes=num_classes,
@@ -48,13 +45,10 @@ class Setup:
     def shapes(self) -> TrainState:
         return jax.eval_shape(self.trainer.init, self._encoder_shapes, self._key, self._settings)
 
-    def encoder_variables(self, weights: Path | None) -> Any:
-        if weights:
-            return load_weights(weights, self._encoder_shapes)
-        return jax.jit(self.trainer.encoder.init)(jax.random.fold_in(self._key, ENCODER), self._image)
-
-    def fresh_state(self, encoder_variables: Any) -> TrainState:
-        return jax.device_get(jax.jit(self.trainer.init)(encoder_variables, self._key, self._settings))
+    def fresh_state(self, pretrained: dict[str, Any] | None) -> TrainState:
+        key = jax.random.fold_in(self._key, ENCODER)
+        variables = pretrained or jax.jit(self.trainer.encoder.init)(key, _blank_image(self._config))
+        return jax.device_get(jax.jit(self.trainer.init)(variables, self._key, self._settings))
 
     def restored_state(self, stored: dict[str, Any]) -> TrainState:
         shapes = self.shapes()
@@ -63,6 +57,16 @@ class Setup:
             params=items[PREDICTOR]["params"], opt_state=items[TRAINING]["optimizer"], state=items[TRAINING]["method"]
         )
         return TrainState(items[TRAINING]["step"], learned, items[PREDICTOR]["stats"], self._key, self._settings)  # type: ignore[arg-type]
+
+
+def encoder_shapes(config: ConfigDict) -> tuple[Any, Any]:
+    """The shapes of the encoder's features and of its variables."""
+    encoder = create_encoder(config.model.backbone, config.model.dtype)
+    return jax.eval_shape(encoder.init_with_output, np.zeros(2, np.uint32), _blank_image(config))
+
+
+def _blank_image(config: ConfigDict) -> np.ndarray:
+    return np.zeros((1, config.data.image_size, config.data.image_size, 3), np.float32)
 
 
 def to_items(state: TrainState) -> dict[str, Any]:
