@@ -47,7 +47,11 @@ class Bench:
         return samples
 
     def overhead(self) -> Samples:
-        """Seconds and compiled FLOPs of Con2EM's update and ERM's."""
+        """Seconds and compiled FLOPs of Con2EM's update and ERM's.
+
+        Noise between long updates exceeds their difference. But Con2EM's extra work doesn't depend on the image size,
+        so it is also timed at 8 pixels, where the encoder costs little.
+        """
         samples: Samples = {}
         for name, (domains, classes) in PROBLEMS.items():
             shape = {
@@ -66,6 +70,8 @@ class Bench:
 
                 sides = {method: functools.partial(timed, method) for method in ("con2em", "erm")}
                 samples |= _in_turns(f"time {name}", sides, rounds=3)
+                tiny = {method: _timer(ours, "update", method=method, **shape | {"size": 8}) for method in sides}
+                samples |= _in_turns(f"tiny {name}", tiny, rounds=9)
         return samples
 
     def pipeline(self) -> Samples:
@@ -92,11 +98,17 @@ class Bench:
                 print(Path(scratch, "run/summary.json").read_text(), file=sys.stderr)
                 return seconds
 
+        def peer(steps: int, workers: int) -> float:
+            script = [self.torch_python, "-m", "benchmarks.peer", self.pacs]
+            return whole(lambda workdir: [*script, workdir, str(steps), str(workers)])
+
+        # The peer gets whichever suits it: loading between steps, or in processes of its own.
+        workers = min((0, min(len(os.sched_getaffinity(0)), 8)), key=functools.partial(peer, 30))
         sides = {
             "ours": lambda: whole(lambda workdir: self._train("pacs_cpu:erm", workdir)),
-            "default": lambda: whole(lambda workdir: [self.torch_python, "-m", "benchmarks.peer", self.pacs, workdir]),
+            "default": lambda: peer(300, workers),
         }
-        return _in_turns("run", sides, rounds=2)
+        return _in_turns("run", sides, rounds=2) | {"run/peer workers": [workers]}
 
     def start(self) -> Samples:
         """Seconds until the first update of `pacs_cpu` is logged. Each run has a new seed and rate."""

@@ -13,10 +13,10 @@ from con2em_jax.data.batches import read_ahead, training_batch
 from con2em_jax.data.images import Cropper
 from con2em_jax.data.splits import split
 from con2em_jax.evaluation.predictor import Predictor
-from con2em_jax.models.weights import locate_weights
+from con2em_jax.models.weights import load_weights, locate_weights
 from con2em_jax.parallel.devices import Devices
 from con2em_jax.parallel.hardware import configure_process
-from con2em_jax.training.setup import Setup
+from con2em_jax.training.setup import Setup, encoder_shapes
 
 configure_process()
 DEVICES = Devices(tuple(jax.local_devices()[:1]))  # the peer has one too
@@ -86,4 +86,5 @@ def _start(backbone: str, size: int, images: int, method: str, domains: int, cla
     model = {"model.backbone": backbone, "model.weights": f"timm/{backbone}.a1_in1k", "model.dtype": dtype}
     config = load_config(f"pacs:{method}", {**model, "data.image_size": size, "train.batch_size": images // domains})
     setup = Setup(config, domains, classes)
-    return setup, DEVICES.replicate(setup.fresh_state(setup.encoder_variables(locate_weights(config.model.weights))))
+    pretrained = load_weights(locate_weights(config.model.weights), encoder_shapes(config)[1])
+    return setup, DEVICES.replicate(setup.fresh_state(pretrained))

@@ -1,13 +1,12 @@
 """The peer: ERM in plain PyTorch, with torchvision's ResNet and transforms, frozen batch norm and Adam.
 
-As a script it runs the protocol of configs/pacs_cpu.py: python -m benchmarks.peer PACS WORKDIR
+As a script it runs the protocol of configs/pacs_cpu.py: python -m benchmarks.peer PACS WORKDIR STEPS WORKERS
 """
 
 import hashlib
 import itertools
 import json
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -44,15 +43,16 @@ def forward(backbone: str, size: int, images: int, layout: str) -> Workload:
 def pipeline(root: str, workers: int, batches: int) -> Workload:
     """Delivers batches of 4 × 24 training images to the device, with no head start."""
     domains = [datasets.ImageFolder(folder, _augmentation(224)) for folder in _domains(root)]
+    loader = _balanced(domains, 24, batches, workers if workers > 1 else 0)
 
     def work() -> None:
-        for x, _ in _balanced(domains, 24, batches, workers if workers > 1 else 0):
+        for x, _ in loader:
             x.to(DEVICE)
 
     return work
 
 
-def main(root: str, workdir: Path, steps: int = 300, workers: int = 0) -> None:
+def main(root: str, workdir: Path, steps: int, workers: int) -> None:
     torch.manual_seed(0)
     plain = transforms.Compose([transforms.Resize((112, 112)), *TO_INPUT])
     train, scored = [], {}
@@ -91,10 +91,12 @@ def _augmentation(size: int) -> transforms.Compose:
     )
 
 
-def _balanced(domains: list[Any], size: int, steps: int, workers: int) -> Iterator[Any]:
+def _balanced(domains: list[Any], size: int, steps: int, workers: int) -> DataLoader:
     bounds = list(itertools.pairwise(np.cumsum([0, *map(len, domains)])))
     batches = [torch.cat([torch.randint(low, high, (size,)) for low, high in bounds]).tolist() for _ in range(steps)]
-    return iter(DataLoader(ConcatDataset(domains), batch_sampler=batches, num_workers=workers))
+    return DataLoader(
+        ConcatDataset(domains), batch_sampler=batches, num_workers=workers, persistent_workers=workers > 0
+    )
 
 
 def _model(backbone: str, layout: str) -> torch.nn.Module:

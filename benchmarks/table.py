@@ -21,7 +21,7 @@ def render(samples: Samples) -> str:
     for header, rows in tables:
         if body := list(rows):
             lines += [f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *body]] + [""]
-    return "\n".join(lines)
+    return "\n".join([*lines, "† Single rounds fell on both sides of the target."])
 
 
 def _targets(samples: Samples) -> Iterator[list[str]]:
@@ -37,11 +37,19 @@ def _targets(samples: Samples) -> Iterator[list[str]]:
             ]
 
     for name in (name for name in PROBLEMS if f"time {name}/erm" in samples):
-        for kind, unit, scale in [("time", "s", 1), ("flops", "GFLOP", 1e-9)]:
-            con2em, erm = ([scale * value for value in samples[f"{kind} {name}/{m}"]] for m in ("con2em", "erm"))
-            more = statistics.median(con2em) / statistics.median(erm) - 1
-            figures = [_figure(con2em, unit), f"ERM: {_figure(erm, unit)}"]
-            yield [f"Con2EM's update, {name}", *figures, f"{more:+.1%}", _verdict("+3%", more <= 0.03)]
+        con2em, erm = (samples[f"time {name}/{method}"] for method in ("con2em", "erm"))
+        more, unclear = _ratio(con2em, erm, 1.03)
+        result = [f"{more - 1:+.1%}", _verdict("+3%", more <= 1.03, unclear)]
+        yield [f"Con2EM's update, {name}", _figure(con2em), f"ERM: {_figure(erm)}", *result]
+
+        with_it, without = (samples[f"tiny {name}/{method}"] for method in ("con2em", "erm"))
+        share = (statistics.median(with_it) - statistics.median(without)) / statistics.median(erm)
+        result = [f"{share:+.1%} of a full update", _verdict("+3%", share <= 0.03)]
+        yield ["… at 8 px", _figure(with_it), f"ERM: {_figure(without)}", *result]
+
+        con2em, erm = ([samples[f"flops {name}/{method}"][0] / 1e9] for method in ("con2em", "erm"))
+        result = [f"{con2em[0] / erm[0] - 1:+.1%}", _verdict("+3%", con2em[0] <= 1.03 * erm[0])]
+        yield ["… compiled FLOPs", _figure(con2em, "G"), f"ERM: {_figure(erm, 'G')}", *result]
 
     for workers in (count for count in (1, 2, 4, 8) if f"workers {count}/ours" in samples):
         ours, peer = (
@@ -91,12 +99,18 @@ def _networks(samples: Samples) -> Iterator[tuple[str, str, str]]:
 
 
 def _speed(numerator: Sequence[float], denominator: Sequence[float], target: float | None) -> list[str]:
-    ratio = statistics.median(numerator) / statistics.median(denominator)
-    return [f"{ratio:.2f}×", _verdict(f"{target}×", ratio >= target) if target else ""]
+    ratio, unclear = _ratio(numerator, denominator, target or 0)
+    return [f"{ratio:.2f}×", _verdict(f"{target}×", ratio >= target, unclear) if target else ""]
 
 
-def _verdict(target: str, met: bool) -> str:
-    return f"{target}, {'met' if met else '**missed**'}"
+def _ratio(numerator: Sequence[float], denominator: Sequence[float], target: float) -> tuple[float, bool]:
+    """The ratio of the medians, and whether single rounds fell on both sides of the target."""
+    rounds = [above / below for above, below in zip(numerator, denominator, strict=True)]
+    return statistics.median(numerator) / statistics.median(denominator), min(rounds) < target < max(rounds)
+
+
+def _verdict(target: str, met: bool, unclear: bool = False) -> str:
+    return f"{target}, {'met' if met else '**missed**'}{'†' * unclear}"
 
 
 def _figure(values: Sequence[float], unit: str = "s") -> str:
