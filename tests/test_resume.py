@@ -18,7 +18,7 @@ import safetensors.numpy
 from con2em_jax import UserError, evaluate, restore, train
 from con2em_jax.storage import records
 from con2em_jax.storage.checkpoints import Checkpoints
-from con2em_jax.storage.manifest import Manifest
+from con2em_jax.storage.identity import Identity
 from con2em_jax.training.journal import Journal
 from tests import toys
 
@@ -67,7 +67,7 @@ def test_a_finished_run_is_not_redone(photos, run):
 
 def test_raising_the_steps_continues_to_the_longer_run(photos, finished, tmp_path):
     train(toys.config(photos, {"train.steps": 6}), tmp_path)
-    assert train(toys.config(photos), tmp_path)["steps"] == Manifest.read(tmp_path).config.train.steps == 12
+    assert train(toys.config(photos), tmp_path)["steps"] == Identity.read(tmp_path).config.train.steps == 12
     toys.assert_identical(toys.arrays(tmp_path), toys.arrays(finished))
     assert [line["step"] for line in records.read(tmp_path)] == [4, 6, 8, 12]
 
@@ -102,7 +102,7 @@ def test_other_settings_or_data_are_refused_with_the_differences(photos, run, tm
     assert toys.contents(run) == before
 
 
-def edit_manifest(workdir, **changes):
+def edit_identity(workdir, **changes):
     path = workdir / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
@@ -111,7 +111,7 @@ def test_weights_are_compared_by_content(photos, run, tmp_path):
     these, those = (safetensors.numpy.save({"weight": np.full(2, value)}) for value in (1.0, 2.0))
     stored = json.loads((run / "config.json").read_text())["config"]
     stored["model"] |= {"backbone": "resnet18", "weights": "old/place.safetensors"}
-    edit_manifest(run, config=stored, weights={"sha256": hashlib.sha256(these).hexdigest()})
+    edit_identity(run, config=stored, weights={"sha256": hashlib.sha256(these).hexdigest()})
     file = tmp_path / "moved.safetensors"
     config = toys.config(photos, {"model.backbone": "resnet18", "model.weights": str(file)})
     file.write_bytes(these)
@@ -119,7 +119,7 @@ def test_weights_are_compared_by_content(photos, run, tmp_path):
     file.write_bytes(those)
     for name in ("old/place.safetensors", str(file)):  # at another path, and replaced at the same
         stored["model"]["weights"] = name
-        edit_manifest(run, config=stored)
+        edit_identity(run, config=stored)
         with pytest.raises(UserError, match=r"model\.weights: .* other content"):
             train(config, run)
 
@@ -127,13 +127,13 @@ def test_weights_are_compared_by_content(photos, run, tmp_path):
 def test_changed_method_code_gets_a_warning(photos, run, capsys):
     train(toys.config(photos), run)
     assert "has changed" not in capsys.readouterr().err
-    edit_manifest(run, method_sha256="0" * 64)
+    edit_identity(run, method_sha256="0" * 64)
     train(toys.config(photos), run)
     assert "Warning: the code of con2em has changed" in capsys.readouterr().err
 
 
 def test_an_unknown_format_version_is_refused_by_name(photos, run):
-    edit_manifest(run, format_version=99)
+    edit_identity(run, format_version=99)
     for attempt in (lambda: train(toys.config(photos), run), lambda: evaluate(run)):
         with pytest.raises(UserError, match="format version 99"):
             attempt()
@@ -225,7 +225,7 @@ def test_a_work_directory_of_format_1_evaluates_predicts_and_continues(tmp_path)
     found = restore(workdir).probabilities(sorted(root.glob("south/*/*")))
     np.testing.assert_allclose(found, json.loads((tmp_path / "probabilities.json").read_text()), atol=1e-5)
 
-    config = Manifest.read(workdir).config
+    config = Identity.read(workdir).config
     config.data.root, config.train.steps = root, 4
     train(config, workdir)
     assert [line["step"] for line in records.read(workdir)] == [2, 4]

@@ -24,7 +24,7 @@ from con2em_jax.parallel.devices import Devices
 from con2em_jax.parallel.memory import explain_exhaustion
 from con2em_jax.storage import records
 from con2em_jax.storage.checkpoints import PREDICTOR, Checkpoints, DamagedCheckpointError
-from con2em_jax.storage.manifest import Manifest, data_differences
+from con2em_jax.storage.identity import Identity, data_differences
 from con2em_jax.storage.workdir import DIVERGED, DONE
 
 
@@ -36,9 +36,9 @@ class Model:
       step: the updates that made it.
     """
 
-    def __init__(self, manifest: Manifest, step: int, stored: dict[str, Any]) -> None:
-        config, devices = manifest.config, Devices(tuple(jax.local_devices()))
-        self.classes, self.step = manifest.classes, step
+    def __init__(self, identity: Identity, step: int, stored: dict[str, Any]) -> None:
+        config, devices = identity.config, Devices(tuple(jax.local_devices()))
+        self.classes, self.step = identity.classes, step
         self._image_size = config.data.image_size
         encoder = create_encoder(config.model.backbone, config.model.dtype)
         self._predictor = Predictor(encoder, devices, config.train.microbatch)
@@ -72,10 +72,10 @@ class Model:
 def restore(workdir: str | os.PathLike[str], step: int | None = None) -> Model:
     """The model of a run, at its selected step or at another one that it kept."""
     path = Path(workdir).expanduser()
-    return _restore(path, Manifest.read(path), step)
+    return _restore(path, Identity.read(path), step)
 
 
-def _restore(path: Path, manifest: Manifest, step: int | None) -> Model:
+def _restore(path: Path, identity: Identity, step: int | None) -> Model:
     checkpoints = Checkpoints(path)
     if step is None:
         if (path / DIVERGED).exists():
@@ -87,9 +87,9 @@ def _restore(path: Path, manifest: Manifest, step: int | None) -> Model:
         raise UserError(f"{path} has no checkpoint of step {step}. {kept}")
     if not (path / DONE).exists():
         reached = checkpoints.steps()[-1]
-        console.warn(f"this run is unfinished: it has reached step {reached} of {manifest.config.train.steps}.")
+        console.warn(f"this run is unfinished: it has reached step {reached} of {identity.config.train.steps}.")
     try:
-        return Model(manifest, step, checkpoints.restore(step, [PREDICTOR])[0][PREDICTOR])
+        return Model(identity, step, checkpoints.restore(step, [PREDICTOR])[0][PREDICTOR])
     except DamagedCheckpointError as error:
         raise UserError(f"{error} Restore it from a copy, or choose another --step. {kept}") from error
 
@@ -112,13 +112,13 @@ def evaluate(
       microbatch: the most images that a device encodes at once, if not the run's `train.microbatch`.
     """
     path = Path(workdir).expanduser()
-    manifest = Manifest.read(path)
-    config = manifest.config
+    identity = Identity.read(path)
+    config = identity.config
     if microbatch is not None:
         config.train.microbatch = SETTINGS["train.microbatch"].check("train.microbatch", microbatch)
-    model = _restore(path, manifest, step)
+    model = _restore(path, identity, step)
     workers = prepare.count_workers(config.data.workers)
-    dataset = _find_data(manifest, root, cache_dir, workers)
+    dataset = _find_data(identity, root, cache_dir, workers)
     splits = split(dataset, find_targets(config.data.test_domains, dataset.domains), config.trial)
 
     parts, sources = splits.validation + splits.test, len(splits.validation)
@@ -139,20 +139,20 @@ def _selected_step(workdir: Path) -> int | None:
     return records.select(written)["step"] if written else None
 
 
-def _find_data(manifest: Manifest, root: Any, cache_dir: Any, workers: int) -> Dataset:
+def _find_data(identity: Identity, root: Any, cache_dir: Any, workers: int) -> Dataset:
     """The data that the run was trained on: its prepared copy if that is at hand, else from the files."""
-    data = manifest.config.data
+    data = identity.config.data
     if cache_dir is None:  # the run's own may be on another machine
         cache_dir = data.cache_dir if Path(data.cache_dir).is_dir() else ""
     cache_dir = cache_dir and str(Path(cache_dir).expanduser().resolve())
     if root is None:
-        if dataset := prepare.find_prepared(manifest.data["fingerprint"], cache_dir):
+        if dataset := prepare.find_prepared(identity.data["fingerprint"], cache_dir):
             return dataset
         if not Path(data.root).exists():
             raise UserError(f"The run's data is no longer at {data.root}. Say where it is: --config.data.root=FOLDER.")
     root = str(Path(root or data.root).expanduser().resolve())
     dataset = prepare.prepare(prepare.find_collection(data.name, root), cache_dir, workers)
-    if differences := data_differences(manifest.data, dataset.describe()):
+    if differences := data_differences(identity.data, dataset.describe()):
         listed = "".join(f"\n  {line}" for line in differences)
         raise UserError(f"{root} is not the run's data:{listed}\nSay where that is: --config.data.root=FOLDER.")
     return dataset

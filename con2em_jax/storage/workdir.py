@@ -14,7 +14,7 @@ import filelock
 
 from con2em_jax import console, files
 from con2em_jax.errors import DivergedError, UserError
-from con2em_jax.storage import manifest, records
+from con2em_jax.storage import identity, records
 from con2em_jax.storage.checkpoints import PREDICTOR, TRAINING, Checkpoints, DamagedCheckpointError
 
 SUMMARY, DONE, DIVERGED = "summary.json", "done", "diverged"
@@ -46,10 +46,10 @@ class Workdir:
         finally:
             lock.release()
 
-    def manifest(self) -> manifest.Manifest | None:
+    def identity(self) -> identity.Identity | None:
         """The run that the directory holds. One that ended before it saved anything binds nobody."""
         begun = self.checkpoints.steps() or any((self.path / name).exists() for name in (records.NAME, DIVERGED))
-        return manifest.Manifest.read(self.path) if begun else None
+        return identity.Identity.read(self.path) if begun else None
 
     def outcome(self, steps: int) -> dict[str, Any] | None:
         """The summary, if the run has finished `steps` updates. Raises if it diverged."""
@@ -116,8 +116,8 @@ class Workdir:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"--workdir must be a folder, and {self.path} is a file.")
         names = sorted(path.name for path in self.path.glob("[!.]*") if path.suffix not in _HARMLESS_SUFFIXES)
-        if manifest.NAME in names:
-            manifest.Manifest.read(self.path)  # raises unless it is ours
+        if identity.NAME in names:
+            identity.Identity.read(self.path)  # raises unless it is ours
         elif names:
             raise UserError(
                 f"{self.path} holds files that are not a run's, such as {names[0]!r}. They were left alone."

@@ -21,7 +21,7 @@ from con2em_jax.parallel import hardware, hosts
 from con2em_jax.parallel.devices import Devices
 from con2em_jax.parallel.memory import explain_exhaustion
 from con2em_jax.storage import records
-from con2em_jax.storage.manifest import Manifest, config_differences, data_differences
+from con2em_jax.storage.identity import Identity, config_differences, data_differences
 from con2em_jax.storage.workdir import Workdir
 from con2em_jax.training.journal import Journal, accuracy_key
 from con2em_jax.training.loop import Loop
@@ -48,7 +48,7 @@ class _Run:
 
     def __init__(self, config: ConfigDict, workdir: Workdir, stack: contextlib.ExitStack) -> None:
         self.config, self.workdir, self.stack = config, workdir, stack
-        self.stored: Manifest | None = None
+        self.stored: Identity | None = None
         self.pretrained: dict[str, Any] | None = None
         self.weights_sha256: str | None = None
         self.progress: dict[str, Any] | None = None
@@ -83,7 +83,7 @@ class _Run:
     def _open(self) -> None:
         """Claims the directory, and checks the settings and the weights against it."""
         self.stack.enter_context(self.workdir.claim())
-        self.stored, name = self.workdir.manifest(), self.config.model.weights
+        self.stored, name = self.workdir.identity(), self.config.model.weights
         reached = max(self.workdir.checkpoints.steps(), default=0)
         if self.stored:
             self._refuse(config_differences(self.stored.config, self.config, reached))
@@ -123,7 +123,7 @@ class _Run:
             state = setup.fresh_state(self.pretrained)
         code = self.stored.method_sha256 if self.stored else source_hash(find_method(self.config.method.name))
         classes = splits.classes[: splits.num_learned]
-        Manifest(self.config, classes, splits.dataset.describe(), self.weights_sha256, code).write(self.workdir.path)
+        Identity(self.config, classes, splits.dataset.describe(), self.weights_sha256, code).write(self.workdir.path)
         return state
 
     def _finish(self, splits: Splits) -> dict[str, Any]:

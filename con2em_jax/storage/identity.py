@@ -23,7 +23,7 @@ _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tensorflow-
 
 
 @dataclass(frozen=True)
-class Manifest:
+class Identity:
     config: ConfigDict
     classes: list[str]  # in the order of the model's outputs
     data: dict[str, Any]  # as `Dataset.describe` gives it
@@ -45,7 +45,7 @@ class Manifest:
         files.write_atomically(workdir / NAME, json.dumps(content, indent=2) + "\n")
 
     @classmethod
-    def read(cls, workdir: Path) -> "Manifest":
+    def read(cls, workdir: Path) -> "Identity":
         path = workdir / NAME
         if not path.is_file():
             raise UserError(f"{workdir} is not a work directory: it has no {NAME}. Give the --workdir of a run.")
