@@ -27,11 +27,12 @@ def main() -> None:
     parser.add_argument("--only", nargs="*", choices=PARTS, default=list(PARTS), help="with no part, only print")
     parser.add_argument("--samples", type=Path, default=REPOSITORY / "runs/speed.json", help="the file to update")
     parser.add_argument("--torch_python", default=str(REPOSITORY / ".venv-bench/bin/python"))
+    parser.add_argument("--rounds", type=int, default=0, help="the most rounds of a measurement, to save time")
     options = parser.parse_args()
     if (needy := [part for part in options.only if PARTS[part]]) and not (options.pacs and options.pacs.is_dir()):
         parser.error(f"{', '.join(needy)}: these need PACS. Give its folder, as in `make benchmark PACS=FOLDER`.")
 
-    bench = Bench(str(options.pacs and options.pacs.resolve()), options.torch_python)
+    bench = Bench(str(options.pacs and options.pacs.resolve()), options.torch_python, options.rounds)
     kept = json.loads(options.samples.read_text()) if options.samples.exists() else {"machine": "", "samples": {}}
     if options.only and (machine := _describe(bench)) != kept["machine"]:
         kept = {"machine": machine, "samples": {}}  # figures of two machines don't belong in one table

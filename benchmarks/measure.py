@@ -26,6 +26,7 @@ KEEP_FREED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "MA
 class Bench:
     pacs: str
     torch_python: str
+    most_rounds: int = 0
 
     def ours(self, **options: Any) -> Worker:
         return Worker(sys.executable, "ours", **options)
@@ -43,7 +44,7 @@ class Bench:
                     sides = {"ours": timed(ours), "bfloat16": timed(ours, dtype="bfloat16")}
                     for layout in ("default", "channels-last"):
                         sides |= {layout: timed(peer, layout=layout), f"{layout}, tuned": timed(tuned, layout=layout)}
-                    samples |= _in_turns(f"{work} {backbone}", sides, rounds=7)
+                    samples |= self._in_turns(f"{work} {backbone}", sides, rounds=7)
         return samples
 
     def overhead(self) -> Samples:
@@ -69,9 +70,9 @@ class Bench:
                     return seconds
 
                 sides = {method: functools.partial(timed, method) for method in ("con2em", "erm")}
-                samples |= _in_turns(f"time {name}", sides, rounds=3)
+                samples |= self._in_turns(f"time {name}", sides, rounds=3)
                 tiny = {method: _timer(ours, "update", method=method, **shape | {"size": 8}) for method in sides}
-                samples |= _in_turns(f"tiny {name}", tiny, rounds=9)
+                samples |= self._in_turns(f"tiny {name}", tiny, rounds=9)
         return samples
 
     def pipeline(self) -> Samples:
@@ -82,7 +83,7 @@ class Bench:
                 _timer, work="pipeline", root=self.pacs, workers=workers, batches=PIPELINE_BATCHES
             )
             with self.ours(cores=workers) as ours, self.peer(cores=workers) as peer:
-                samples |= _in_turns(f"workers {workers}", {"ours": timed(ours), "default": timed(peer)}, rounds=5)
+                samples |= self._in_turns(f"workers {workers}", {"ours": timed(ours), "default": timed(peer)}, rounds=5)
         return samples
 
     def run(self) -> Samples:
@@ -108,7 +109,7 @@ class Bench:
             "ours": lambda: whole(lambda workdir: self._train("pacs_cpu:erm", workdir)),
             "default": lambda: peer(300, workers),
         }
-        return _in_turns("run", sides, rounds=2) | {"run/peer workers": [workers]}
+        return self._in_turns("run", sides, rounds=2) | {"run/peer workers": [workers]}
 
     def start(self) -> Samples:
         """Seconds until the first update of `pacs_cpu` is logged. Each run has a new seed and rate."""
@@ -144,6 +145,15 @@ class Bench:
             sys.exit("Con2EM-L failed.")
         return {"memory/peak": [usage.ru_maxrss * 1024]}
 
+    def _in_turns(self, prefix: str, sides: Mapping[str, Callable[[], float]], rounds: int) -> Samples:
+        rounds = min(rounds, self.most_rounds or rounds)
+        samples: Samples = {f"{prefix}/{name}": [] for name in sides}
+        for index in range(rounds):
+            print(f"{prefix}: round {index + 1} of {rounds}", file=sys.stderr)
+            for name in reversed(list(sides)) if index % 2 else sides:
+                samples[f"{prefix}/{name}"].append(round(sides[name](), 4))
+        return samples
+
     def _train(self, config: str, workdir: str, settings: Mapping[str, Any] | None = None) -> list[str]:
         flags = [f"--config.{key}={value}" for key, value in {"data.root": self.pacs, **(settings or {})}.items()]
         return [sys.executable, "train.py", f"--config={config}", f"--workdir={workdir}", *flags]
@@ -151,12 +161,3 @@ class Bench:
 
 def _timer(worker: Worker, work: str, **arguments: Any) -> Callable[[], float]:
     return lambda: worker.run(work, **arguments)[0]
-
-
-def _in_turns(prefix: str, sides: Mapping[str, Callable[[], float]], rounds: int) -> Samples:
-    samples: Samples = {f"{prefix}/{name}": [] for name in sides}
-    for index in range(rounds):
-        print(f"{prefix}: round {index + 1} of {rounds}", file=sys.stderr)
-        for name in reversed(list(sides)) if index % 2 else sides:
-            samples[f"{prefix}/{name}"].append(round(sides[name](), 4))
-    return samples
