@@ -8,9 +8,10 @@ import numpy as np
 
 from benchmarks.worker import Workload
 from con2em_jax import load_config
-from con2em_jax.data import prepare
 from con2em_jax.data.batches import read_ahead, training_batch
-from con2em_jax.data.images import Cropper
+from con2em_jax.data.crops import Cropper
+from con2em_jax.data.locate import find_collection
+from con2em_jax.data.prepare import Cache
 from con2em_jax.data.splits import split
 from con2em_jax.evaluation.predictor import Predictor
 from con2em_jax.models.weights import load_weights, locate_weights
@@ -63,9 +64,9 @@ def forward(backbone: str, size: int, images: int, dtype: str = "float32") -> Wo
     return work
 
 
-def pipeline(root: str, workers: int, batches: int) -> Workload:
+def pipeline(root: str, workers: int, batches: int, name: str = "pacs") -> Workload:
     """Delivers batches of 4 × 24 training images to the device, with no head start."""
-    dataset = prepare.prepare(prepare.find_collection("pacs", root), "", workers)
+    dataset = Cache.of(load_config(name).data).prepare(find_collection(name, root))
     parts, seeds = split(dataset, [], trial=0).train, itertools.count()
 
     def work() -> None:

@@ -32,7 +32,7 @@ class Worker:
     def __exit__(self, *error: object) -> None:
         self._process.communicate()
 
-    def run(self, name: str, **arguments: Any) -> tuple[float, Any]:
+    def run(self, name: str, /, **arguments: Any) -> tuple[float, Any]:
         """The seconds that a workload takes, and its fact. The first request builds it and warms it up."""
         assert self._process.stdin and self._process.stdout
         print(json.dumps([name, arguments]), file=self._process.stdin, flush=True)

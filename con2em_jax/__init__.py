@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from con2em_jax.con2em.loss import Con2EM
     from con2em_jax.config import default_config, set_method
     from con2em_jax.config_files import load_config
-    from con2em_jax.evaluation.restored import Model, evaluate, restore
+    from con2em_jax.evaluation.evaluate import evaluate
+    from con2em_jax.evaluation.restored import Model, restore
     from con2em_jax.training.run import train
 
 __version__ = "0.1.0"
@@ -34,7 +35,7 @@ _HOMES = {
     "Con2EM": "con2em.loss",
     "Model": "evaluation.restored",
     "default_config": "config",
-    "evaluate": "evaluation.restored",
+    "evaluate": "evaluation.evaluate",
     "load_config": "config_files",
     "restore": "evaluation.restored",
     "set_method": "config",

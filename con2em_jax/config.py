@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,15 @@ from typing import Any
 from flax import traverse_util
 from ml_collections import ConfigDict
 
+from con2em_jax.data.catalog import BENCHMARKS
+from con2em_jax.data.colour import INPUTS
 from con2em_jax.errors import UserError, unknown_name
 from con2em_jax.methods import METHODS, find_method
 from con2em_jax.models.encoders import BACKBONES
 from con2em_jax.settings import Range, Setting, above, at_least, between
 
 # Data set names, and their spelling in DomainBed's records.
-DATASETS = {"folder": "Folder", "digits": "RotatedDigits", "pacs": "PACS"}
+DATASETS = {"folder": "Folder", "digits": "RotatedDigits", **{name: entry.title for name, entry in BENCHMARKS.items()}}
 
 SETTINGS = {
     "seed": Setting(0, between(0, 2**31 - 1)),
@@ -24,7 +27,9 @@ SETTINGS = {
     "data.root": Setting(""),
     "data.cache_dir": Setting(""),
     "data.test_domains": Setting(""),
+    "data.group_pattern": Setting(""),
     "data.image_size": Setting(224, at_least(8)),
+    "data.inputs": Setting("imagenet", choices=tuple(INPUTS)),
     "data.workers": Setting(0, at_least(0)),
     "data.crop_area": Setting(0.7, between(0.01, 1)),
     "data.flip": Setting(True),
@@ -36,9 +41,11 @@ SETTINGS = {
     "model.dropout": Setting(0.0, Range("at least 0 and below 1", lambda rate: 0 <= rate < 1)),
     "train.steps": Setting(5000, at_least(1)),
     "train.batch_size": Setting(32, at_least(1)),
+    "train.class_balanced": Setting(False),
     "train.learning_rate": Setting(5e-5, above(0)),
     "train.weight_decay": Setting(0.0, at_least(0)),
     "train.eval_every": Setting(300, at_least(1)),
+    "train.select_by": Setting("accuracy", choices=("accuracy", "balanced_accuracy", "macro_f1")),
     "train.log_every": Setting(10, at_least(1)),
     "train.microbatch": Setting(0, at_least(0)),
     "train.profile_steps": Setting(0, at_least(0)),
@@ -81,17 +88,25 @@ def validate(config: ConfigDict) -> ConfigDict:
     values = {key: setting.default for key, setting in _declarations(method).items()}
     values |= {key: declaration(key, method).check(key, value) for key, value in given.items()}
 
-    if values["data.name"] != "digits" and not values["data.root"]:
-        raise UserError("data.root is not set. Add --config.data.root=FOLDER, the folder that holds the domains.")
+    if values["data.name"] == "folder" and not values["data.root"]:
+        raise UserError("data.root is not set. Add --config.data.root=FOLDER_OR_MANIFEST.")
     if values["data.name"] == "digits" and values["data.root"]:
         raise UserError("The digits are built in and take no data.root. For your own images use --config=folder.")
     if not values["model.weights"]:
         raise UserError("model.weights is empty. Give a Hugging Face name, a local path, or 'none'.")
     if values["model.backbone"] == "mnist" and values["model.weights"] != "none":
         raise UserError("The mnist backbone has no pretrained weights. Set model.weights to 'none'.")
+    if values["data.inputs"] != "imagenet" and values["model.weights"] != "none":
+        raise UserError("Pretrained weights need data.inputs=imagenet. Set that, or set model.weights to 'none'.")
+    try:
+        re.compile(values["data.group_pattern"])
+    except re.error as error:
+        raise UserError(f"data.group_pattern is no regular expression: {error}. An example is '(.+)_\\d+'.") from None
     for key in ("data.root", "data.cache_dir"):
         if values[key]:
-            values[key] = str(Path(values[key]).expanduser().resolve())
+            path = Path(values[key]).expanduser()
+            # A manifest's paths start at its folder, also if it is a link to a file elsewhere.
+            values[key] = str(path.parent.resolve() / path.name if path.is_file() else path.resolve())
     return unflatten(values)
 
 

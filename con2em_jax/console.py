@@ -29,6 +29,10 @@ def progress(items: Iterable[Any] | None, description: str, **options: Any) -> t
     return tqdm(items, description, leave=False, **options)
 
 
+def byte_progress(description: str, total: int | None, initial: int = 0) -> tqdm:
+    return progress(None, description, total=total, initial=initial, unit="B", unit_scale=True)
+
+
 class _Lines:
     """Writes each redrawing of a bar as a line."""
 

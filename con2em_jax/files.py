@@ -4,16 +4,20 @@ import contextlib
 import errno
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
+
+from con2em_jax import console
 from con2em_jax.errors import UserError
 
 PARTIAL = ".partial"  # the suffix of whatever is still being written
 
 
 def cache_home() -> Path:
-    """The folder for what can be made again: prepared data and compiled programs."""
+    """The folder for what can be made again: downloads, prepared data and compiled programs."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "con2em"
 
 
@@ -44,6 +48,32 @@ def writing_to(folder: Path) -> Iterator[None]:
         if isinstance(error, OSError):
             raise UserError(f"Cannot write to {folder}: {error}. Choose a folder that you can write to.") from error
         raise
+
+
+@contextlib.contextmanager
+def locked(path: Path, holder: str) -> Iterator[None]:
+    """Holds the lock at `path`. If it has to wait for that, it says for whom."""
+    lock = filelock.FileLock(path)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        console.note(f"Waiting for {holder}.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextlib.contextmanager
+def scratch_folder(path: Path) -> Iterator[Path]:
+    """An empty folder for the block. Its name is fixed, so what a killed process left is cleared. Hold a lock."""
+    shutil.rmtree(path, ignore_errors=True)
+    path.mkdir(parents=True)
+    try:
+        yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def refuse_pattern(folder: Path, setting: str) -> None:

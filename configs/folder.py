@@ -1,4 +1,6 @@
-"""Your own images, as ROOT/site/class/image, with the paper's settings. It trains on all sites unless you hold one out.
+"""Your own images, as ROOT/site/class/image or in a manifest, with the paper's settings.
+
+It trains on all sites unless you hold one out.
 
 python train.py --config=configs/folder.py --workdir=runs/mine --config.data.root=ROOT --config.data.test_domains=SITE
 """

@@ -1,6 +1,7 @@
 """PACS as in the paper: ResNet-50, 224 pixels, 32 images a domain, 5,000 steps. Meant for a GPU.
 
-python train.py --config=configs/pacs.py --workdir=runs/pacs --config.data.root=PACS --config.data.test_domains=sketch
+con2em data get pacs
+python train.py --config=configs/pacs.py --workdir=runs/pacs --config.data.test_domains=sketch
 """
 
 from ml_collections import ConfigDict

@@ -1,6 +1,7 @@
 """PACS at a size that two cores can run in minutes. Its figures don't compare with the paper's.
 
-python train.py --config=configs/pacs_cpu.py --workdir=runs/pacs_cpu --config.data.root=PACS
+con2em data get pacs
+python train.py --config=configs/pacs_cpu.py --workdir=runs/pacs_cpu
 """
 
 from ml_collections import ConfigDict

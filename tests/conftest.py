@@ -40,6 +40,12 @@ def photos(tmp_path_factory):
     return toys.write_sites(tmp_path_factory.mktemp("photos"))
 
 
+@pytest.fixture
+def root(photos, tmp_path):
+    """A copy of the photos."""
+    return shutil.copytree(photos, tmp_path / "photos")
+
+
 @pytest.fixture(scope="session")
 def finished(photos, tmp_path_factory):
     """A toy run that was left alone, on four devices. Copy it before changing it."""

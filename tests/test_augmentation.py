@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from con2em_jax.data.colour import Jitter, Recolour, jitter, normalise
-from con2em_jax.data.images import Cropper, random_box, resize
+from con2em_jax.data.crops import Cropper, random_box, resize
 from tests import toys
 
 EXPECTED = toys.reference("augmentation")

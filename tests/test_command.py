@@ -16,14 +16,15 @@ def python(source):
     return result.stdout
 
 
-def test_eval_prints_the_summary_afresh_or_a_table(finished):
+def test_eval_prints_the_summary_afresh_or_a_table(finished, photos):
     printed = json.loads(toys.command([f"--workdir={finished}", "--json"], script="eval.py").stdout)
     assert printed.items() >= json.loads((finished / "summary.json").read_text()).items()
     table = toys.command(
-        ["--workdir", finished, "--step", "12", "--config.train.microbatch=9"], script="eval.py"
+        ["--workdir", finished, "--step", "12", "--config.train.microbatch=9", "--data", photos], script="eval.py"
     ).stdout.splitlines()
-    assert table[4].split() == ["east", "north", "south"]
-    assert [line.split()[0] for line in table[6:]] == ["blue", "green", "red", "all"]
+    assert table[6].split() == ["east", "north", "south"]
+    assert table[8].split() == ["images", "21", "21", "21"]
+    assert [line.split()[0] for line in table[-4:]] == ["precision", "blue", "green", "red"]
 
 
 @pytest.mark.parametrize(

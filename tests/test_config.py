@@ -41,6 +41,7 @@ def test_the_papers_settings():
 def test_settings_apply_in_the_order_base_data_set_method_flags():
     assert load_config("pacs_cpu").train.batch_size == 16
     assert load_config("pacs:con2em_l").train.batch_size == 88
+    assert load_config("domain_net:con2em_l").train.batch_size == 40
     assert load_config("digits:con2em_l").train.batch_size == 16
     assert load_config("pacs:con2em_l", {"train.batch_size": "40"}).train.batch_size == 40
 
@@ -72,6 +73,9 @@ def test_values_are_read_as_people_write_them():
         ({"method.rho": 1.5}, "between 0 and 1"),
         ({"data.flip": "perhaps"}, "true or false"),
         ({"data.root": ""}, "data.root is not set"),
+        ({"data.root": "absent"}, "absent does not exist"),
+        ({"data.group_pattern": "*_1"}, "no regular expression"),
+        ({"train.select_by": "f1"}, "Choose from: accuracy, balanced_accuracy, macro_f1"),
         ({"method.name": "erm"}, "--config=folder:erm"),
         ({"model.weights": "timm/resnet18.a1_in1k"}, "no pretrained weights"),
     ],

@@ -1,38 +1,28 @@
 """Finding, preparing, splitting and batching real files."""
 
 import hashlib
-import io
 import os
+import random
 import shutil
 import socket
 import sys
 import tarfile
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
 
 from con2em_jax import UserError
 from con2em_jax.data import folders
 from con2em_jax.data.batches import read_ahead, training_batch
-from con2em_jax.data.digits import rotated_digits
-from con2em_jax.data.images import Cropper, decode
-from con2em_jax.data.prepare import prepare
+from con2em_jax.data.crops import Cropper
 from con2em_jax.data.splits import find_targets, split, split_rows, split_seed
 from con2em_jax.parallel.devices import Devices
 from tests import toys
+from tests.toys import prepared
 
 PACS_ARCHIVES = Path(os.environ.get("CON2EM_PACS_ARCHIVES", toys.REPOSITORY.parent / "shared/data/pacs"))
-
-
-def prepared(root, cache=""):
-    return prepare(folders.scan(root), str(cache), workers=2)
-
-
-@pytest.fixture
-def root(photos, tmp_path):
-    return shutil.copytree(photos, tmp_path / "photos")
 
 
 def test_split_seeds_and_sizes_are_domainbeds():
@@ -48,11 +38,11 @@ def test_pacs_is_split_file_for_file_as_domainbed_does(tmp_path):
     for archive in PACS_ARCHIVES.glob("*.tar.gz"):
         with tarfile.open(archive) as opened:
             opened.extractall(tmp_path, filter="data")
-    dataset = prepared(tmp_path)
+    dataset = prepared(tmp_path, name="pacs")
     for trial, domains in enumerate(toys.reference("pacs_splits").values()):
         assert dataset.domains == list(domains)
         for part, expected in zip(split(dataset, [], trial).validation, domains.values(), strict=True):
-            names = [dataset.names[part.domain][row] for row in part.rows]
+            names = [dataset.paths[part.domain][row].partition("/")[2] for row in part.rows]
             assert names[:3] == expected["first_out"]
             assert hashlib.sha256("\n".join(sorted(names)).encode()).hexdigest() == expected["out_sha256"]
 
@@ -69,23 +59,21 @@ def test_preparing_keeps_order_and_bytes_without_tensorflow_or_the_network(root,
     monkeypatch.setattr(socket, "getaddrinfo", lambda *args, **kwargs: attempts.append(args) or [])
     monkeypatch.setattr(socket.socket, "connect", lambda self, address: attempts.append(address))
     dataset = prepared(root, tmp_path / "cache")
-    for domain, names, labels, source in zip(
-        dataset.domains, dataset.names, dataset.labels, dataset.records, strict=True
-    ):
+    for names, labels, source in zip(dataset.paths, dataset.labels, dataset.records, strict=True):
         assert names == sorted(names)
-        assert [dataset.classes[label] for label in labels] == [name.split("/")[0] for name in names]
+        assert [dataset.classes[label] for label in labels] == [name.split("/")[1] for name in names]
         assert [record["label"] for record in source] == labels
-        assert [record["image"] for record in source] == [(root / domain / name).read_bytes() for name in names]
+        assert [record["image"] for record in source] == [(root / name).read_bytes() for name in names]
     assert not attempts
     assert "tensorflow" not in sys.modules
     assert sys.modules["tensorflow_datasets.core.utils.gcs_utils"]._is_gcs_disabled
 
 
 def test_the_digits_share_no_image_between_domains():
-    dataset = prepare(rotated_digits(), "", workers=1)
+    dataset = prepared("", name="digits")
     assert dataset.domains == ["deg00", "deg15", "deg30", "deg45"]
     assert dataset.classes == list("0123456789")
-    assert len({name for names in dataset.names for name in names}) == sum(map(len, dataset.names)) == 1797
+    assert len({name for names in dataset.paths for name in names}) == sum(map(len, dataset.paths)) == 1797
 
 
 def test_the_fingerprint_follows_content_and_not_place(photos, root):
@@ -108,6 +96,8 @@ def test_clutter_has_no_effect(photos, root):
         (root / name).write_text("clutter")
     shutil.copytree(root / "east/red", root / "east/.ipynb_checkpoints")
     (root / "east/red/loop").symlink_to(root / "east")
+    (root / "east/red/up").symlink_to(root.parent)
+    shutil.copytree(photos / "east", root.parent / "a neighbour")
     assert prepared(root).fingerprint == prepared(photos).fingerprint
 
 
@@ -130,44 +120,8 @@ def test_a_class_that_only_a_target_has_does_not_widen_the_head(root):
     splits = split(prepared(root), [2], trial=0)
     assert (splits.classes, splits.num_learned) == (["blue", "green", "red", "amber"], 3)
     for part in splits.train + splits.test:
-        names = [splits.dataset.names[part.domain][row].split("/")[0] for row in part.rows]
+        names = [splits.dataset.paths[part.domain][row].split("/")[1] for row in part.rows]
         assert [splits.classes[label] for label in part.labels] == names
-
-
-def encoded(image, kind, **options):
-    buffer = io.BytesIO()
-    image.save(buffer, kind, **options)
-    return buffer.getvalue()
-
-
-def test_unreadable_files_are_named_and_left_out(root):
-    jpeg = encoded(Image.effect_noise((64, 64), 50), "JPEG")
-    for name, content in {"cut.jpg": jpeg[: len(jpeg) * 6 // 10], "empty.jpg": b"", "text.png": b"hello"}.items():
-        (root / "east/red" / name).write_bytes(content)
-    dataset = prepared(root)
-    assert dataset.unreadable == ["east/red/cut.jpg", "east/red/empty.jpg", "east/red/text.png"]
-    assert len(dataset.labels[0]) == 21
-
-
-@pytest.mark.parametrize(
-    ("image", "kind", "expected"),
-    [
-        (Image.new("L", (4, 4), 90), "PNG", (90, 90, 90)),
-        (Image.new("RGB", (4, 4), (200, 10, 60)).quantize(), "PNG", (200, 10, 60)),
-        (Image.new("RGBA", (4, 4), (0, 0, 0, 0)), "PNG", (255, 255, 255)),
-        (Image.new("CMYK", (4, 4), (255, 0, 0, 0)), "JPEG", (0, 255, 255)),
-        (Image.new("I;16", (4, 4), 30000), "PNG", (117, 117, 117)),
-    ],
-    ids=lambda value: getattr(value, "mode", ""),
-)
-def test_an_image_decodes_as_a_viewer_shows_it(image, kind, expected):
-    np.testing.assert_array_equal(decode(encoded(image, kind)), np.broadcast_to(expected, (4, 4, 3)))
-
-
-def test_a_phone_photo_is_turned_upright():
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    assert decode(encoded(Image.new("RGB", (6, 2)), "JPEG", exif=exif)).size == (2, 6)
 
 
 def test_a_lone_folder_above_the_sites_or_above_the_classes_is_passed_through(photos, tmp_path):
@@ -178,6 +132,28 @@ def test_a_lone_folder_above_the_sites_or_above_the_classes_is_passed_through(ph
     for stray in ("north/logo.png", "east/images/sheet.png"):
         shutil.copy(photos / "east/red/red0.png", tmp_path / "download/sites" / stray)
     assert prepared(tmp_path).fingerprint == prepared(photos).fingerprint
+
+
+def test_a_scan_finds_just_the_images_of_any_tree_in_the_protocols_order(tmp_path):
+    names = ["all", "Zürich", "+90%", "a b", "猫", "007", "x.jpg", "Dog", "cat", "_b"]
+    for seed in range(40):
+        rng, root = random.Random(seed), tmp_path / str(seed)
+        top, expected = root.joinpath(*rng.sample(names, rng.randint(0, 2))), {}
+        for domain in rng.sample(names, rng.randint(2, 4)):
+            folder = tmp_path / f"linked{seed}{domain}" if rng.random() < 0.3 else top / domain
+            wrapper = rng.choice(["", "images"])
+            for label in sorted(["fox", *rng.sample(names, rng.randint(1, 3))], key=str.casefold):
+                (folder / wrapper / label).mkdir(parents=True)
+                (folder / wrapper / label / rng.choice(["._a.jpg", "Thumbs.db", "a.xmp", "README"])).touch()
+                for name in sorted(name + rng.choice([".JPG", ".png"]) for name in rng.sample(names, 2)):
+                    (folder / wrapper / label / name).touch()
+                    expected.setdefault(domain, []).append((f"{domain}/{label}/{name}", label))
+            if folder.parent != top:
+                top.mkdir(parents=True, exist_ok=True)
+                (top / domain).symlink_to(folder)
+        found = folders.scan(root)
+        assert found.domains == tuple(sorted(expected)), seed
+        assert [[item[:2] for item in items] for items in found.items()] == [expected[d] for d in found.domains], seed
 
 
 def test_a_wrong_layout_names_the_right_one(photos, root, tmp_path):
@@ -231,3 +207,18 @@ def test_training_reads_the_sources_in_parts_and_each_host_only_its_share(photos
         batch(step, np.arange(8)[None])
     assert set(reads) == {(part.domain, row) for part in splits.train for row in part.rows}
     assert not set(reads) & {(part.domain, row) for part in splits.validation + splits.test for row in part.rows}
+
+
+def test_twenty_sites_share_the_workers_and_a_workers_error_arrives(tmp_path):
+    splits = split(prepared(toys.write_sites(tmp_path, [f"site{i}" for i in range(20)], per_class=1)), [], trial=0)
+    threads = set()
+
+    def load(step):
+        threads.add(threading.get_ident())
+        if step == 9:
+            raise UserError("from a worker")
+        return training_batch(splits.dataset, splits.train, Cropper(8, 1, False), 0, step, np.arange(2)[None])
+
+    with pytest.raises(UserError, match="from a worker"), read_ahead(load, range(10), workers=2) as batches:
+        list(batches)
+    assert len(threads) <= 2

@@ -8,8 +8,6 @@ import socket
 import pytest
 
 from con2em_jax import train
-from con2em_jax.data import folders
-from con2em_jax.data.prepare import prepare
 from con2em_jax.parallel.cluster import slurm_gpus, slurm_tasks
 from con2em_jax.storage import records
 from tests import toys
@@ -85,7 +83,7 @@ def test_hosts_stop_at_one_step_and_resume_after_one_is_killed(photos, left_alon
 
 
 def test_a_host_that_fails_alone_says_why_and_the_other_ends(photos, tmp_path):
-    dataset = prepare(folders.scan(photos), str(tmp_path / "cache"), workers=1)
+    dataset = toys.prepared(photos, tmp_path / "cache")
     next(dataset.folder.glob("*domain2.array_record*")).write_bytes(b"")  # the target, which only evaluation reads
     flags = toys.flags(photos, tmp_path / "run")
     with pair(flags, second=[f"--config.data.cache_dir={tmp_path / 'cache'}"]) as processes:

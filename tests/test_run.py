@@ -1,6 +1,7 @@
 """One run, from config to restored model: what it records, and whether its numbers can be trusted."""
 
 import json
+import re
 import shutil
 import struct
 
@@ -33,7 +34,7 @@ def test_the_digits_pass_90_percent_in_float32_and_in_bfloat16(tmp_path):
 def test_the_work_directory_has_the_documented_files(finished):
     lines, summary = records.read(finished), json.loads((finished / "summary.json").read_text())
     assert [line["step"] for line in lines] == [4, 8, 12]
-    assert sorted(key for key in lines[0] if key.startswith("env")) == [
+    assert sorted(key for key in lines[0] if re.fullmatch(r"env\d_(in|out)_acc", key)) == [
         "env0_out_acc",
         "env1_out_acc",
         "env2_in_acc",
@@ -85,7 +86,11 @@ def test_evaluation_counts_each_image_once(finished, photos):
     guesses = [model.classes[model.probabilities([file]).argmax()] for file in files]
     for name, entry in found["by_domain"]["south"]["by_class"].items():
         right = [guess == name for file, guess in zip(files, guesses, strict=True) if file.parent.name == name]
-        assert entry == {"accuracy": np.mean(right), "images": len(right)}
+        assert (entry["recall"], entry["images"], entry["predicted"]) == (
+            np.mean(right),
+            len(right),
+            guesses.count(name),
+        )
 
 
 def test_shuffling_the_targets_labels_changes_neither_weights_nor_selection(finished, photos, tmp_path):
@@ -129,7 +134,8 @@ def test_when_validation_peaks_early_that_step_is_kept_evaluated_and_used_to_pre
 
 def test_selection_takes_the_earliest_of_the_best():
     accuracies = [0.1, 0.3 / 2, (0.1 + 0.2) / 2, 0.12]
-    assert records.select([{"step": step, "val_accuracy": value} for step, value in enumerate(accuracies)])["step"] == 1
+    lines = [{"step": step, "select_by": "accuracy", "val_accuracy": value} for step, value in enumerate(accuracies)]
+    assert records.select(lines)["step"] == 1
 
 
 @pytest.mark.parametrize(("method", "symptom"), [("con2em", "the loss is"), ("erm", "the validation loss is")])
@@ -168,7 +174,7 @@ def test_a_step_that_would_not_fit_names_the_microbatch(photos, tmp_path, monkey
 def test_weights_that_dont_fit_are_found_before_the_data_is_prepared(photos, tmp_path):
     settings = {"data.root": photos, "data.cache_dir": tmp_path / "cache", "model.backbone": "resnet50"}
     with pytest.raises(UserError, match="don't fit"):
-        train(load_config("pacs_cpu", {**settings, "data.test_domains": ""}), tmp_path / "run")
+        train(load_config("pacs_cpu", {**settings, "data.name": "folder", "data.test_domains": ""}), tmp_path / "run")
     assert not (tmp_path / "cache").exists()
 
 

@@ -1,6 +1,7 @@
 """Toy data, a toy config, and ways to start and compare real runs."""
 
 import contextlib
+import io
 import json
 import os
 import re
@@ -14,6 +15,8 @@ import numpy as np
 from PIL import Image
 
 from con2em_jax import load_config
+from con2em_jax.data.locate import find_collection
+from con2em_jax.data.prepare import Cache
 from con2em_jax.storage import records
 from con2em_jax.storage.checkpoints import PREDICTOR, TRAINING, Checkpoints
 
@@ -49,6 +52,17 @@ def write_sites(root, sites=("east", "north", "south"), per_class=7):
                 pixels = np.clip(rng.normal(colour, 40, (10, 12, 3)), 0, 255).astype(np.uint8)
                 Image.fromarray(pixels).save(root / site / name / f"{name}{index}.png")
     return root
+
+
+def encoded(image, kind, **options):
+    image.save(buffer := io.BytesIO(), kind, **options)
+    return buffer.getvalue()
+
+
+def prepared(root, cache="", name="folder", **settings):
+    data = load_config(name).data
+    data.update(cache_dir=str(cache), **settings)
+    return Cache.of(data).prepare(find_collection(name, str(root)))
 
 
 def config(root, overrides=None, method="con2em"):
@@ -89,6 +103,10 @@ def command(arguments, *, status=0, **options):
     assert result.returncode == status, result.stderr
     assert "Traceback" not in result.stderr, result.stderr
     return result
+
+
+def con2em(*arguments, **options):
+    return command(arguments, script=Path(sys.executable).with_name("con2em"), **options)
 
 
 def wait_until(condition, process, timeout=180):

@@ -7,17 +7,25 @@ from typing import TypeVar
 import grain
 import numpy as np
 
+from con2em_jax.data.crops import Cropper, resize
 from con2em_jax.data.dataset import Dataset
-from con2em_jax.data.images import Cropper, resize
 from con2em_jax.data.splits import Part
 
 T = TypeVar("T")
 
 
 def training_batch(
-    dataset: Dataset, parts: Sequence[Part], crop: Cropper, seed: int, step: int, places: np.ndarray
+    dataset: Dataset,
+    parts: Sequence[Part],
+    crop: Cropper,
+    seed: int,
+    step: int,
+    places: np.ndarray,
+    class_balanced: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The examples at `places` of each source domain's batch, drawn with replacement.
+
+    With `class_balanced`, each class of a domain is as likely as the others, rather than each image.
 
     An example depends on the seed, the step, its domain and its place, and on nothing else. So the step count is all
     that a run needs to resume, with any number of workers and devices.
@@ -29,7 +37,8 @@ def training_batch(
     images, labels = np.empty((*shape, crop.size, crop.size, 3), np.uint8), np.empty(shape, np.int32)
     for device, source, i in np.ndindex(shape):
         part, rng = parts[source], np.random.default_rng([seed, step, source, int(places[device, i])])
-        pick = rng.integers(len(part.rows))
+        pool = part.by_class[rng.integers(len(part.by_class))] if class_balanced else range(len(part.rows))
+        pick = pool[rng.integers(len(pool))]
         images[device, source, i] = crop(dataset.image(part.domain, part.rows[pick]), rng)
         labels[device, source, i] = part.labels[pick]
     return images, labels

@@ -26,16 +26,21 @@ class Recolour:
 
     strength: float
     greyscale: float  # the probability
+    inputs: str = "imagenet"
 
     def __call__(self, image: jax.Array, key: jax.Array) -> jax.Array:
-        """uint8 [H, W, 3] → float32 [H, W, 3]."""
+        """uint8 [H, W, 3] → the encoder's input, float32 [H, W, C]."""
+        return INPUTS[self.inputs](self.recolour(image, key))
+
+    def recolour(self, image: jax.Array, key: jax.Array) -> jax.Array:
+        """uint8 [H, W, 3] → float32 [H, W, 3] in [0, 1]."""
         draws = self.draw(key)
         planes = jnp.moveaxis(image, -1, 0).astype(jnp.float32) / 255
         if self.strength:
             planes = jitter(planes, draws)
         if self.greyscale:
             planes = jnp.where(draws.grey, luminance(planes), planes)
-        return _standardise(jnp.moveaxis(planes, 0, -1))
+        return jnp.moveaxis(planes, 0, -1)
 
     def draw(self, key: jax.Array) -> Jitter:
         uniform = jax.random.uniform(key, (9,), jnp.float32)
@@ -43,9 +48,9 @@ class Recolour:
         return Jitter(jnp.argsort(uniform[:4]), 1 + change[:HUE], change[HUE], uniform[8] < self.greyscale)
 
 
-def normalise(images: jax.Array) -> jax.Array:
-    """uint8 [..., 3] → float32 [..., 3], by ImageNet's mean and deviation."""
-    return _standardise(images.astype(jnp.float32) / 255)
+def normalise(images: jax.Array, inputs: str = "imagenet") -> jax.Array:
+    """uint8 [..., 3] → the encoder's input, float32 [..., C]."""
+    return INPUTS[inputs](images.astype(jnp.float32) / 255)
 
 
 def jitter(planes: jax.Array, draws: Jitter) -> jax.Array:
@@ -89,3 +94,7 @@ def luminance(planes: jax.Array) -> jax.Array:
 
 def _standardise(images: jax.Array) -> jax.Array:
     return (images - jnp.array(IMAGENET_MEAN, images.dtype)) / jnp.array(IMAGENET_STD, images.dtype)
+
+
+# The choices of `data.inputs`, each from RGB in [0, 1].
+INPUTS = {"imagenet": _standardise, "red_green": lambda images: images[..., :2]}

@@ -9,30 +9,45 @@ from typing import Any
 from PIL import Image
 
 from con2em_jax.data import builder
-from con2em_jax.data.images import decode
+from con2em_jax.data.decoding import decode
 from con2em_jax.errors import UserError
 
 INDEX = "index.json"
+Place = tuple[int, int]  # of an image: its domain and its row
 
 
 @dataclass(frozen=True)
 class Dataset:
     folder: Path
-    fingerprint: str  # of the relative names and the content
-    domains: list[str]
-    classes: list[str]  # of all domains, sorted by case-folded name
-    names: list[list[str]]  # by domain and row
-    labels: list[list[int]]  # by domain and row
-    unreadable: list[str]  # the files that were left out
     records: list[Sequence[dict[str, Any]]]
+    fingerprint: str  # of the relative names, the labels, the groups and the content
+    domains: list[str]
+    spellings: list[list[str]]  # of each class, commonest first; the classes are sorted by case-folded name
+    # By domain and row:
+    paths: list[list[str]]
+    labels: list[list[int]]
+    groups: list[list[str]]  # empty for an image on its own
+    digests: list[list[str]]  # of the pixels
+    # What preparation found:
+    lookalikes: list[list[list[int]]]  # sets of places
+    unreadable: list[tuple[str, str]]  # the files that were left out, each with the reason
+    cut_short: list[str]  # a benchmark's JPEG files that end early, and were kept
 
     @classmethod
     def open(cls, folder: Path) -> "Dataset":
         try:
-            index = json.loads((folder / INDEX).read_text(encoding="utf-8"))
-            return cls(folder, **index, records=builder.read(folder, len(index["domains"])))
+            index = json.loads((folder / INDEX).read_bytes())
+            return cls(folder, builder.read(folder, len(index["domains"])), **index)
         except Exception as error:
             raise _damaged(folder, error) from error
+
+    @property
+    def classes(self) -> list[str]:
+        return [spelt[0] for spelt in self.spellings]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {domain: len(labels) for domain, labels in zip(self.domains, self.labels, strict=True)}
 
     def image(self, domain: int, row: int) -> Image.Image:
         try:
@@ -42,8 +57,7 @@ class Dataset:
 
     def describe(self) -> dict[str, Any]:
         """What a work directory records of its data."""
-        images = {domain: len(labels) for domain, labels in zip(self.domains, self.labels, strict=True)}
-        return {"fingerprint": self.fingerprint, "images": images, "unreadable": len(self.unreadable)}
+        return {"fingerprint": self.fingerprint, "images": self.sizes, "unreadable": len(self.unreadable)}
 
 
 def _damaged(folder: Path, error: Exception) -> UserError:

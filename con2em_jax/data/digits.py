@@ -14,7 +14,7 @@ ANGLES = (0, 15, 30, 45)
 
 
 def rotated_digits() -> Collection:
-    return Collection(tuple(f"deg{angle:02}" for angle in ANGLES), "digits-1", _items)
+    return Collection(tuple(f"deg{angle:02}" for angle in ANGLES), "digits-1", _items, generated=True)
 
 
 def _items() -> list[list[Item]]:
@@ -24,7 +24,7 @@ def _items() -> list[list[Item]]:
     by_class = np.argsort(digits.target, kind="stable")  # dealt in this order, each domain gets a quarter of each class
     return [
         [
-            Item(f"{digits.target[i]}/{i:04}.pgm", str(digits.target[i]), _draw(digits.images[i], angle))
+            Item(f"{i:04}.pgm", str(digits.target[i]), _draw(digits.images[i], angle))
             for i in by_class[domain :: len(ANGLES)]
         ]
         for domain, angle in enumerate(ANGLES)

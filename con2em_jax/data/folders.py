@@ -1,64 +1,80 @@
 """Finds the images of `root/domain/class/image`, without opening them."""
 
-import hashlib
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from con2em_jax.data.collection import Collection, Item
+from con2em_jax import console
+from con2em_jax.data.collection import Collection, Item, of_files
 from con2em_jax.errors import UserError
 
-IMAGE_SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-_LAYOUT = "data.root must hold a folder for each domain, each with a folder for each class: ROOT/domain/class/image."
+IMAGE_SUFFIXES = (
+    *(".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpe", ".jpeg", ".jpg"),
+    *(".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
+)
+_LAYOUT = "Lay the images out as ROOT/domain/class/image, or list them in a manifest with path, domain and label."
 
 Parts = tuple[str, ...]  # of a relative path
+Files = dict[Parts, str]  # where each file really is
 
 
 def scan(root: Path) -> Collection:
-    """Domains are sorted by code point. Within one, files are ordered by case-folded class name, then by file name."""
-    if not root.is_dir():
-        raise UserError(f"{root} is not a folder. {_LAYOUT}")
-
-    entries = _unwrap(dict(_images(root, (), frozenset())))
-    if not entries:
+    """A user's folder, whatever lone folders wrap its domains or classes."""
+    files = _unwrap(_find(root))
+    if not files:
         raise UserError(f"Found no images in class folders beneath {root}. {_LAYOUT}")
+    return of_files(_by_domain(files))
 
+
+def scan_domains(folders: Mapping[str, Path]) -> Collection:
+    """The class folders of known domains, in the given order."""
+    files = {(domain, *parts): file for domain, folder in folders.items() for parts, file in _find(folder).items()}
+    found = _by_domain(_in_class_folders(files))
+    for domain in folders.keys() - found.keys():
+        raise UserError(f"Found no images in class folders beneath {folders[domain]}.")
+    return of_files(found, list(folders))
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [Path(entry.path) for entry in _entries(folder) if _is_folder(entry)]
+
+
+def name_of(entry: Path | os.DirEntry) -> str:
+    return unicodedata.normalize("NFC", entry.name)  # macOS decomposes accents
+
+
+def _by_domain(files: Files) -> dict[str, list[Item]]:
     found: dict[str, list[Item]] = {}
-    stamp = hashlib.sha256()
-    for (domain, *name), entry in entries.items():
-        found.setdefault(domain, []).append(Item("/".join(name), name[0], Path(entry.path)))
-        stamp.update(repr((entry.path, domain, name, _status(entry))).encode())
-
-    domains = tuple(sorted(found))
-    items = [sorted(found[domain], key=lambda item: (item.label.casefold(), _file_name(item))) for domain in domains]
-    return Collection(domains, stamp.hexdigest(), lambda: items)
+    for parts, file in files.items():
+        found.setdefault(parts[0], []).append(Item("/".join(parts), parts[1], file))
+    return found
 
 
-def _unwrap(entries: dict[Parts, os.DirEntry]) -> dict[Parts, os.DirEntry]:
-    """The entries by (domain, class, ..., file), without a lone folder above the domains or the classes."""
-    entries = _in_class_folders(entries)
-    while len({parts[0] for parts in entries}) == 1 and _is_deep(list(entries)):  # PACS/photo/dog/1.jpg
-        entries = _in_class_folders({parts[1:]: entry for parts, entry in entries.items()})
+def _unwrap(files: Files) -> Files:
+    """The files by (domain, class, ..., name), without a lone folder above the domains or the classes."""
+    files = _in_class_folders(files)
+    while len({parts[0] for parts in files}) == 1 and _is_deep(list(files)):  # PACS/photo/dog/1.jpg
+        files = _in_class_folders({parts[1:]: file for parts, file in files.items()})
 
     paths: dict[str, list[Parts]] = {}
-    for parts in entries:
+    for parts in files:
         paths.setdefault(parts[0], []).append(parts)
     folders = {domain: {parts[1] for parts in own} for domain, own in paths.items()}
-    classes = {name for domain, own in paths.items() if not _is_deep(own) for name in folders[domain]}
-    wrapped = [domain for domain in paths if not folders[domain] & classes]  # photo/images/dog/1.jpg
-    for domain in wrapped:
+    classes = {name.casefold() for domain, own in paths.items() if not _is_deep(own) for name in folders[domain]}
+    wrapped = {domain for domain in paths if classes.isdisjoint(map(str.casefold, folders[domain]))}
+    for domain in sorted(wrapped):  # photo/images/dog/1.jpg
         if len(folders[domain]) > 1:
             deepest = max(paths[domain], key=len)
             raise UserError(f"Cannot tell which folder of {'/'.join(deepest)} is the class. {_LAYOUT}")
     return _in_class_folders(
-        {(parts[0], *parts[2:]) if parts[0] in wrapped else parts: entry for parts, entry in entries.items()}
+        {(parts[0], *parts[2:]) if parts[0] in wrapped else parts: file for parts, file in files.items()}
     )
 
 
-def _in_class_folders(entries: dict[Parts, os.DirEntry]) -> dict[Parts, os.DirEntry]:
+def _in_class_folders(files: Files) -> Files:
     """An image above the class folders is a logo or a contact sheet."""
-    return {parts: entry for parts, entry in entries.items() if len(parts) >= 3}
+    return {parts: file for parts, file in files.items() if len(parts) >= 3}
 
 
 def _is_deep(paths: list[Parts]) -> bool:
@@ -66,33 +82,36 @@ def _is_deep(paths: list[Parts]) -> bool:
     return sum(len(parts) > 3 for parts in paths) > 0.9 * len(paths)
 
 
-def _images(folder: Path, parts: Parts, above: frozenset[Path]) -> Iterator[tuple[Parts, os.DirEntry]]:
+def _find(root: Path) -> Files:
+    if not root.is_dir():
+        raise UserError(f"{root} is not a folder. {_LAYOUT}")
+    return dict(console.progress(_images(root, (), frozenset()), f"Listing {root.name}", unit="image"))
+
+
+def _images(folder: Path, parts: Parts, above: frozenset[Path]) -> Iterator[tuple[Parts, str]]:
     """Every image file beneath `folder`, with the parts of its relative path. Follows links, but not in a loop."""
     real = folder.resolve()
-    if real in above:
+    if any(earlier.is_relative_to(real) for earlier in above):
         return
+    for entry in _entries(folder):
+        below = (*parts, name_of(entry))
+        if _is_folder(entry):
+            yield from _images(Path(entry.path), below, above | {real})
+        elif entry.name.lower().endswith(IMAGE_SUFFIXES):
+            yield below, entry.path
+
+
+def _entries(folder: Path) -> list[os.DirEntry]:
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}. Make it readable, or move it away.") from error
-    for entry in entries:
-        if entry.name.startswith(".") or entry.name == "__MACOSX":
-            continue
-        below = (*parts, unicodedata.normalize("NFC", entry.name))  # macOS decomposes accents
-        if os.path.isdir(entry):  # noqa: PTH112, since `entry.is_dir` raises on a link to itself
-            yield from _images(Path(entry.path), below, above | {real})
-        elif Path(entry.name).suffix.lower() in IMAGE_SUFFIXES:
-            yield below, entry
+    # @eaDir is where a Synology drive keeps a thumbnail of every photo.
+    return [entry for entry in entries if not entry.name.startswith(".") and entry.name not in ("__MACOSX", "@eaDir")]
 
 
-def _file_name(item: Item) -> str:
-    return item.name.partition("/")[2]
-
-
-def _status(entry: os.DirEntry) -> tuple[int, ...]:
-    """What changes when a file does. The change time also catches a copy that keeps size and date."""
+def _is_folder(entry: os.DirEntry) -> bool:
     try:
-        status = entry.stat()
-    except OSError:
-        return ()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return entry.is_dir()
+    except OSError:  # a link to itself
+        return False

@@ -26,12 +26,12 @@ def classify(params: Mapping[str, Any], features: jax.Array) -> Any:
 class Predictor:
     """Computes logits in batches of one size, so that it compiles once."""
 
-    def __init__(self, encoder: nn.Module, devices: Devices, microbatch: int) -> None:
+    def __init__(self, encoder: nn.Module, devices: Devices, microbatch: int, inputs: str = "imagenet") -> None:
         self.devices = devices
         self.batch_size = devices.count * min(microbatch or IMAGES_AT_ONCE, IMAGES_AT_ONCE)
 
         def logits(variables: Mapping[str, Any], images: jax.Array) -> jax.Array:
-            share = classify(variables["params"], encode(encoder, variables, normalise(images)))
+            share = classify(variables["params"], encode(encoder, variables, normalise(images, inputs)))
             return gather(share, self.batch_size, axis=0)
 
         # (replicated variables, uint8 images [local devices, b, H, W, 3]) → [batch_size, K], on every host

@@ -24,6 +24,29 @@ class Score(NamedTuple):
     def accuracy(self) -> float:
         return int(self.confusion.trace()) / self.images
 
+    @property
+    def counts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """By class: its images, the images given it, and those given it rightly."""
+        return self.confusion.sum(axis=1), self.confusion.sum(axis=0), self.confusion.diagonal()
+
+    @property
+    def balanced_accuracy(self) -> float:
+        """The mean recall of the classes that have images."""
+        images, _, correct = self.counts
+        return float(np.mean(correct[images > 0] / images[images > 0]))
+
+    @property
+    def macro_f1(self) -> float:
+        """The mean F1 of the classes that have images or were predicted."""
+        images, predicted, correct = self.counts
+        both = images + predicted
+        return float(np.mean(2 * correct[both > 0] / both[both > 0]))
+
+    @property
+    def majority_baseline(self) -> float:
+        """The accuracy of always answering these images' commonest class."""
+        return int(self.counts[0].max()) / self.images
+
 
 @dataclass(frozen=True)
 class Scorer:
@@ -66,8 +89,3 @@ def score(logits: np.ndarray, labels: np.ndarray, num_classes: int) -> Score:
     with np.errstate(invalid="ignore"):  # the loop looks for a loss that is not finite
         losses = np.logaddexp.reduce(logits[known], axis=1) - logits[known, labels[known]]
     return Score(confusion, float(losses.sum(dtype=float) / max(known.sum(), 1)))
-
-
-def mean_accuracy(scores: Sequence[Score]) -> float:
-    """Each domain weighs the same, whatever its size."""
-    return sum(score.accuracy for score in scores) / len(scores)

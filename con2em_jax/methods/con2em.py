@@ -45,6 +45,7 @@ CON2EM = Method(
 )
 
 # The same with RDM's batch size. On MNIST-sized data RDM keeps the usual one.
+_LARGE = {"vlcs": 88, "pacs": 88, "office_home": 88, "terra_incognita": 40, "domain_net": 40, "folder": 88}
 CON2EM_L = dataclasses.replace(
-    CON2EM, title="Con2EM_L", presets={name: {"train.batch_size": 88} for name in ("pacs", "folder")}
+    CON2EM, title="Con2EM_L", presets={name: {"train.batch_size": size} for name, size in _LARGE.items()}
 )

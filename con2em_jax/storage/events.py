@@ -24,10 +24,7 @@ class Events:
         self._write(Event(step=first_step, session_log=SessionLog(status=SessionLog.START)))
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        tags = [tag.encode(errors="replace") for tag in values]  # a folder's name need not be valid text
-        summary = Summary(
-            value=[Summary.Value(tag=t, simple_value=v) for t, v in zip(tags, values.values(), strict=True)]
-        )
+        summary = Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()])
         self._write(Event(step=step, summary=summary))
 
     def close(self) -> None:

@@ -12,11 +12,13 @@ from con2em_jax import console
 from con2em_jax.config import DATASETS
 from con2em_jax.data.splits import HOLDOUT, Part, Splits
 from con2em_jax.errors import Interrupted
-from con2em_jax.evaluation.scores import Score, mean_accuracy
+from con2em_jax.evaluation import summary
+from con2em_jax.evaluation.scores import Score
 from con2em_jax.methods import find_method
 from con2em_jax.parallel import hosts
 from con2em_jax.storage.events import Events
 from con2em_jax.storage.workdir import Workdir
+from con2em_jax.text import printable
 from con2em_jax.training.setup import to_items
 from con2em_jax.training.step import TrainState
 
@@ -75,31 +77,28 @@ class Journal:
             self._workdir.checkpoints.save(step, jax.device_get(to_items(state)), progress)
 
     def record(self, step: int, means: Mapping[str, float], parts: Sequence[Part], scores: Sequence[Score]) -> None:
-        """Adds a line to `results.jsonl`. The parts begin with the validation's."""
-        config, splits = self._config, self._splits
-        val_accuracy = mean_accuracy(scores[: len(splits.validation)])
-        accuracy = {(part.domain, part.name): score.accuracy for part, score in zip(parts, scores, strict=True)}
+        """Adds a line to `results.jsonl`."""
+        config, splits, metric = self._config, self._splits, self._config.train.select_by
         record = {
             "step": step,
             "epoch": step * config.train.batch_size / min(len(part.rows) for part in splits.train),
             **means,
-            "val_accuracy": val_accuracy,
-            **{accuracy_key(*part): value for part, value in sorted(accuracy.items())},
+            "select_by": metric,
+            **summary.figures(splits, parts, scores),
             **_domainbed_keys(config, splits),
         }
 
         def write() -> None:
             self._workdir.add_record(record)
-            by_name = {f"accuracy/{splits.dataset.domains[d]}/{name}": value for (d, name), value in accuracy.items()}
+            scalars = {f"{name}/validation": record[f"val_{name}"] for name in summary.METRICS}
+            for part, score in zip(parts, scores, strict=True):
+                scalars[f"accuracy/{printable(splits.dataset.domains[part.domain])}/{part.name}"] = score.accuracy
             if self._events:
-                self._events.scalars(step, {"accuracy/validation": val_accuracy, **by_name})
-            console.note(f"Step {step}: loss {means['loss']:.3f}, validation accuracy {val_accuracy:.1%}")
+                self._events.scalars(step, scalars)
+            validation = f"validation {summary.TITLES[metric]} {record[f'val_{metric}']:.1%}"
+            console.note(f"Step {step}: loss {means['loss']:.3f}, {validation}")
 
         hosts.on_lead(write)
-
-
-def accuracy_key(domain: int, part: str) -> str:
-    return f"env{domain}_{part}_acc"
 
 
 def _domainbed_keys(config: ConfigDict, splits: Splits) -> dict[str, Any]:
@@ -109,6 +108,7 @@ def _domainbed_keys(config: ConfigDict, splits: Splits) -> dict[str, Any]:
             "lr": config.train.learning_rate,
             "weight_decay": config.train.weight_decay,
             "batch_size": config.train.batch_size,
+            "class_balanced": config.train.class_balanced,
             "resnet_dropout": config.model.dropout,
             **{key: value for key, value in config.method.items() if key != "name"},
         },

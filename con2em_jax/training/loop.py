@@ -9,9 +9,9 @@ import jax
 from ml_collections import ConfigDict
 
 from con2em_jax.data.batches import read_ahead, training_batch
-from con2em_jax.data.images import Cropper
-from con2em_jax.data.prepare import count_workers
+from con2em_jax.data.crops import Cropper
 from con2em_jax.data.splits import Splits
+from con2em_jax.data.workers import count_workers
 from con2em_jax.errors import Interrupted
 from con2em_jax.evaluation.predictor import Predictor
 from con2em_jax.evaluation.scores import Scorer
@@ -32,7 +32,7 @@ class Loop:
     ) -> None:
         self.config, self.splits, self.trainer, self.devices, self.journal = config, splits, trainer, devices, journal
         self.workers = count_workers(config.data.workers)
-        predictor = Predictor(trainer.encoder, devices, config.train.microbatch)
+        predictor = Predictor(trainer.encoder, devices, config.train.microbatch, config.data.inputs)
         self.scorer = Scorer(predictor, splits, config.data.image_size, self.workers)
         self.stop = Stop()
 
@@ -81,7 +81,8 @@ class Loop:
         """Runs on a worker, so a batch is on the devices before its step begins."""
         data, places = self.config.data, self.devices.places(self.trainer.batch_size)
         crop = Cropper(data.image_size, data.crop_area, data.flip)
-        batch = training_batch(self.splits.dataset, self.splits.train, crop, self.config.seed, step, places)
+        seed, class_balanced = self.config.seed, self.config.train.class_balanced
+        batch = training_batch(self.splits.dataset, self.splits.train, crop, seed, step, places, class_balanced)
         return self.devices.distribute(batch)
 
     def _compile(self, update: Any, state: TrainState, batch: Any) -> None:

@@ -11,7 +11,10 @@ from ml_collections import ConfigDict
 
 from con2em_jax import config as configs
 from con2em_jax import console
-from con2em_jax.data import prepare
+from con2em_jax.data import checks, report
+from con2em_jax.data.catalog import BENCHMARKS
+from con2em_jax.data.locate import find_collection
+from con2em_jax.data.prepare import Cache
 from con2em_jax.data.splits import Splits, find_targets, split
 from con2em_jax.errors import DivergedError, UserError
 from con2em_jax.evaluation.summary import summarise
@@ -23,7 +26,7 @@ from con2em_jax.parallel.memory import explain_exhaustion
 from con2em_jax.storage import records
 from con2em_jax.storage.identity import Identity, config_differences, data_differences
 from con2em_jax.storage.workdir import Workdir
-from con2em_jax.training.journal import Journal, accuracy_key
+from con2em_jax.training.journal import Journal
 from con2em_jax.training.loop import Loop
 from con2em_jax.training.setup import Setup, encoder_shapes
 from con2em_jax.training.step import TrainState
@@ -55,12 +58,11 @@ class _Run:
 
     def complete(self) -> dict[str, Any]:
         config, data = self.config, self.config.data
-        collection = hosts.together(lambda: prepare.find_collection(data.name, data.root))
+        collection = hosts.together(lambda: find_collection(data.name, data.root, config.trial))
         targets = hosts.together(lambda: find_targets(data.test_domains, collection.domains))
         hosts.on_lead(self._open)
-        workers = prepare.count_workers(data.workers)
         splits = hosts.together(
-            lambda: split(prepare.prepare(collection, data.cache_dir, workers), targets, config.trial)
+            lambda: split(Cache.of(data).prepare(collection), targets, config.trial, data.group_pattern)
         )
         _check_hosts_match(config, splits)
         if summary := hosts.on_lead(lambda: self._outcome(splits)):
@@ -114,7 +116,8 @@ class _Run:
     def _start(self, setup: Setup, splits: Splits) -> TrainState:
         """The state to go on from, on the host."""
         hardware.announce_devices()
-        _announce_data(splits)
+        console.note(report.headline(splits))
+        report.warn_of(checks.check(splits, BENCHMARKS.get(self.config.data.name)))
         if found := self.workdir.resume():
             step, items, self.progress = found
             state = setup.restored_state(items)
@@ -128,8 +131,7 @@ class _Run:
 
     def _finish(self, splits: Splits) -> dict[str, Any]:
         best = records.select(self.workdir.records)
-        accuracies = [best[accuracy_key(part.domain, part.name)] for part in splits.test]
-        summary = summarise(splits, self.config.train.steps, best["step"], best["val_accuracy"], accuracies)
+        summary = summarise(splits, self.config.train.steps, best["step"], best)
         self.workdir.finish(summary)
         return summary
 
@@ -149,18 +151,3 @@ def _check_hosts_match(config: ConfigDict, splits: Splits) -> None:
         if differing := [key for key in lead if lead[key] != other.get(key)]:
             listed = "".join(f"\n  {key}: {other.get(key)!r}, not {lead[key]!r}" for key in differing)
             raise UserError(f"Host {host} differs from host 0:{listed}\nStart every host with the same command.")
-
-
-def _announce_data(splits: Splits) -> None:
-    dataset = splits.dataset
-    sources, targets = (
-        ", ".join(dataset.domains[part.domain] for part in parts) for parts in (splits.train, splits.test)
-    )
-    images = sum(len(part.rows) for part in splits.train)
-    console.note(
-        f"Training on {images} images of {splits.num_learned} classes from {sources}. Held out: {targets or 'none'}."
-    )
-    for name in dataset.unreadable:
-        console.warn(f"{name} is no readable image, and is left out.")
-    if unseen := splits.classes[splits.num_learned :]:
-        console.warn(f"only a target has the classes {', '.join(unseen)}. Their images count as mistakes.")

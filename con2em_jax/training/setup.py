@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
-from con2em_jax.data.colour import Recolour
+from con2em_jax.data.colour import Recolour, normalise
 from con2em_jax.methods import find_method
 from con2em_jax.models.encoders import create_encoder
 from con2em_jax.storage.checkpoints import PREDICTOR, TRAINING, fill
@@ -34,7 +34,7 @@ class Setup:
         self.trainer = Trainer(
             method=functools.partial(find_method(config.method.name).build, **switches),
             encoder=create_encoder(config.model.backbone, config.model.dtype),
-            augment=Recolour(config.data.colour_jitter, config.data.greyscale),
+            augment=Recolour(config.data.colour_jitter, config.data.greyscale, config.data.inputs),
             num_domains=num_domains,
             num_classes=num_classes,
             num_features=features.shape[-1],
@@ -66,7 +66,8 @@ def encoder_shapes(config: ConfigDict) -> tuple[Any, Any]:
 
 
 def _blank_image(config: ConfigDict) -> np.ndarray:
-    return np.zeros((1, config.data.image_size, config.data.image_size, 3), np.float32)
+    pixels = jax.ShapeDtypeStruct((1, config.data.image_size, config.data.image_size, 3), np.uint8)
+    return np.zeros(jax.eval_shape(functools.partial(normalise, inputs=config.data.inputs), pixels).shape, np.float32)
 
 
 def to_items(state: TrainState) -> dict[str, Any]:

@@ -1,30 +1,13 @@
-"""Decoding, cropping and resizing, on the host. Colour is left to the device."""
+"""Cropping and resizing, on the host. Colour is left to the device."""
 
-import io
 import math
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 _ASPECTS = (3 / 4, 4 / 3)
 _CROP_ATTEMPTS = 10
-
-
-def decode(encoded: bytes) -> Image.Image:
-    """The picture that a viewer shows: upright and in RGB. tfds's own decoders get palettes, CMYK and 16 bits wrong."""
-    return as_shown(Image.open(io.BytesIO(encoded)))
-
-
-def as_shown(image: Image.Image) -> Image.Image:
-    image.load()
-    if image.getexif().get(0x0112, 1) != 1:  # the orientation
-        image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-        image = Image.fromarray(np.clip(np.asarray(image) / 257 + 0.5, 0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def resize(image: Image.Image, size: int) -> np.ndarray:

@@ -1,9 +1,7 @@
-"""What each command does. Results go to standard output."""
+"""What `con2em train` and `con2em eval` do. Results go to standard output."""
 
 import argparse
 import json
-import logging
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,14 +10,14 @@ from con2em_jax import console
 from con2em_jax.config import SETTINGS, validate
 from con2em_jax.config_files import load_config
 from con2em_jax.errors import unknown_name
-from con2em_jax.evaluation import restored
+from con2em_jax.evaluation.evaluate import evaluate
 from con2em_jax.evaluation.summary import format_summary
 from con2em_jax.parallel import cluster, hardware, hosts
 from con2em_jax.training import run
 
 
 def train(options: argparse.Namespace, overrides: Mapping[str, str]) -> None:
-    _configure()
+    hardware.configure_process()
     config = validate(load_config(options.config, overrides))
     cluster.join(options.coordinator, options.num_processes, options.process_id)
     workdir = options.workdir
@@ -32,28 +30,14 @@ def train(options: argparse.Namespace, overrides: Mapping[str, str]) -> None:
 
 
 def eval(options: argparse.Namespace, overrides: Mapping[str, str]) -> None:
-    _configure()
+    hardware.configure_process()
     allowed = ("data.root", "data.cache_dir", "train.microbatch")
     for key in overrides.keys() - allowed:
         raise unknown_name("setting for eval", key, allowed)
     settings = {key.partition(".")[2]: SETTINGS[key].parse(key, text) for key, text in overrides.items()}
     hardware.announce_devices()
-    _show(restored.evaluate(options.workdir, options.step, **settings), options.json)
+    _show(evaluate(options.workdir, options.step, data=options.data, **settings), options.json)
 
 
 def _show(summary: Mapping[str, Any], as_json: bool) -> None:
     print(json.dumps(summary, indent=2) if as_json else format_summary(summary))
-
-
-def _configure() -> None:
-    hardware.configure_process()
-    # Orbax and tfds log their own affairs as warnings. What concerns the user reaches us as an exception.
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
-    logging.getLogger("asyncio").setLevel(logging.CRITICAL)
-    sys.unraisablehook = _hide_stragglers
-
-
-def _hide_stragglers(event: Any) -> None:
-    """When one array of a checkpoint fails, the others finish after Orbax has closed its loop. That is no news."""
-    if str(event.exc_value) != "Event loop is closed":
-        sys.__unraisablehook__(event)

@@ -1,0 +1,1 @@
+"""Fetching the benchmarks, and putting them in DomainBed's layout."""

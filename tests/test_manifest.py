@@ -1,0 +1,149 @@
+"""Manifests as spreadsheets save them."""
+
+import csv
+import io
+import os
+import random
+import re
+import resource
+import unicodedata
+
+import pytest
+
+from con2em_jax import UserError
+from con2em_jax.data import manifest, sheet
+from tests import toys
+
+NAMES = ["007", "7", "NA", "null", "1e3", "TRUE", "Zürich", "a,b", "a;b", 'say "hi"', "+90%", "=1+1", "all", "São Tomé"]
+
+
+def touch(root, paths):
+    for path in paths:
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).touch()
+
+
+def rows_of(path):
+    found = manifest.read(path)
+    return sorted(
+        (item.path, domain, item.label, item.group)
+        for domain, items in zip(found.domains, found.items(), strict=True)
+        for item in items
+    )
+
+
+def saved(rows, rng):
+    """The rows as some spreadsheet might save them."""
+    columns = rng.sample(["path", "domain", "label", "group", "notes"], 5)
+    separator, pad, slash = rng.choice(",;\t|"), rng.choice(["", " ", "\xa0"]), rng.choice("/\\")
+    header = [rng.choice([str.lower, str.upper, str.title])(name) + pad for name in columns]
+    title = rng.choice([[], [["Survey; path, label"], []], [["Photos", "", "", "", ""]]])
+    body = []
+    for path, domain, label, group in rng.sample(rows, len(rows)):
+        path = rng.choice(["", "./"]) + rng.choice([str, str.upper])(path)
+        cells = {"path": path.replace("/", slash), "domain": domain, "label": label, "group": group, "notes": "a\nb"}
+        body += [[cells[name] + pad for name in columns], *rng.choice([[], [], [[]], [[""] * 5]])]
+    text, quoting = io.StringIO(), rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+    csv.writer(text, delimiter=separator, quoting=quoting).writerows([*title, header, *body])
+    content = rng.choice(["", f"sep={separator}\r\n"]) + text.getvalue()
+    encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "mac_roman"])
+    return content.replace("\r\n", rng.choice(["\r\n", "\n", "\r"])).encode(encoding)
+
+
+def test_however_it_is_saved_a_manifest_means_the_same(tmp_path):
+    for seed in range(150):
+        rng = random.Random(seed)
+        rows = [(f"my fotos/café {i}.jpg", *rng.choices(NAMES, k=2), rng.choice(["", "007"])) for i in range(8)]
+        touch(tmp_path, [row[0] for row in rows])
+        (tmp_path / "list.csv").write_bytes(saved(rows, rng))
+        assert rows_of(tmp_path / "list.csv") == sorted(rows), seed
+
+
+def test_a_manifest_gives_the_same_data_set_as_the_folders(root):
+    files = sorted(root.glob("*/*/*"), reverse=True)
+    lines = [f"{file.parent.name};{file.parts[-3]};{file.relative_to(root)}".replace("/", "\\") for file in files]
+    (root / "list.csv").write_text("\r\n".join(["Our photos;;", "Label;Domain;Path", *lines, ";;"]), "utf-8-sig")
+    before = toys.contents(root)
+    listed, scanned = toys.prepared(root / "list.csv", root.parent / "cache"), toys.prepared(root)
+    assert (listed.fingerprint, listed.paths, listed.labels) == (scanned.fingerprint, scanned.paths, scanned.labels)
+    assert toys.contents(root) == before
+
+
+@pytest.mark.parametrize(("encoding", "name"), [("cp1251", "кошка"), ("cp932", "ねこ表"), ("gb18030", "猫咪")])
+def test_the_files_tell_an_old_encoding(tmp_path, encoding, name, capsys):
+    touch(tmp_path, [f"{name}/1.jpg"])
+    (tmp_path / "list.csv").write_text(f"path,domain,label\n{name}/1.jpg,a,{name}", encoding)
+    assert rows_of(tmp_path / "list.csv") == [(f"{name}/1.jpg", "a", name, "")]
+    assert not capsys.readouterr().err
+
+
+def test_what_is_taken_for_granted_is_said(tmp_path, capsys):
+    decomposed = unicodedata.normalize("NFD", "é.jpg")
+    touch(tmp_path, ["x/1.jpg", "x/2.jpg", "x/3.jpg", decomposed])
+    lines = [
+        "C:\\Users\\me\\x\\1.jpg,Lagos,bär",
+        f'{tmp_path}/x/2.jpg,Lagos,="007"',
+        "x/3.jpg,lagos,a",
+        "x/3.jpg,Lagos,a",
+    ]
+    (tmp_path / "list.csv").write_text("\n".join(["path,domain,label", *lines, "PATH,Domain,label"]), "cp1252")
+    expected = [(f"x/{i}.jpg", "Lagos", label, "") for i, label in enumerate(["bär", "007", "a"], 1)]
+    assert rows_of(tmp_path / "list.csv") == expected
+    assert re.search(r"(?s)read as cp1252.*repeat an earlier row.*also spelt 'lagos'", capsys.readouterr().err)
+    (tmp_path / "list.csv").write_text("path,domain,label\né.jpg,a,b", "utf-8")
+    assert rows_of(tmp_path / "list.csv") == [("é.jpg", "a", "b", "")]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "has no header"),
+        ("1.jpg,a,cat", "has no header"),
+        ("Photos\npath,site,label\n1.jpg,a,cat", "row 2: no column is named 'domain'"),
+        ("path,domain,label,Label\n1.jpg,a,cat,dog", "row 1: two columns are named 'label'"),
+        ("path,domain,label\n", "lists no images"),
+        ("path,domain,label\n\n1.jpg,a,", "row 3: the label is empty"),
+        ("path,domain,label\n1.jpg", "row 2: the domain is empty"),
+        ("path,domain,label\n1.jpg,Paris, Texas,cat", "row 2: 4 cells under 3 columns"),
+        ('path,domain,label,notes\n1.jpg,a,cat,"5 cm\n2.jpg,a,dog,', "row 2: its quotes don't pair up"),
+        ('path,domain,label\n1.jpg,a,"cat\ndog"', "row 2: the label holds a line break"),
+        ("path,domain,label\n1.jpg,a,cat\n8.jpg,a,cat\n9.jpg,a,cat", "row 3: there is no file '8.jpg', nor for 1 more"),
+        ("path,domain,label\n1.jpg,a,cat\n2.jpg,a,cat\n./1.jpg,a,dog", "rows 2 and 4: 1.jpg is listed twice"),
+        ("path,domain,label\nTwin.jpg,a,cat", "row 2: Twin.jpg could be"),
+        ("PK\x03\x04", "Save the sheet as CSV"),
+    ],
+)
+def test_what_is_ambiguous_names_the_row_and_the_cause(tmp_path, content, message):
+    touch(tmp_path, ["1.jpg", "2.jpg", "twin.jpg", "TWIN.jpg"])
+    (tmp_path / "list.csv").write_text(content)
+    with pytest.raises(UserError, match=re.escape(message)):
+        manifest.read(tmp_path / "list.csv")
+
+
+def test_a_mangled_manifest_is_read_or_refused_but_never_crashes(tmp_path):
+    rows = [(f"café {i}.jpg", "a", "b", "") for i in range(3)]
+    touch(tmp_path, [row[0] for row in rows])
+    refused = 0
+    for seed in range(300):
+        rng = random.Random(seed)
+        content = bytearray(saved(rows, rng))
+        for _ in range(2):
+            content[rng.randrange(len(content))] = rng.choice(b'\0\n"\\/,\xff\x81')
+        (tmp_path / "list.csv").write_bytes(content)
+        try:
+            assert 1 <= len(rows_of(tmp_path / "list.csv")) <= 3
+        except UserError:
+            refused += 1
+    assert 0 < refused < 300
+
+
+def test_a_manifest_past_the_limit_is_refused_within_4_gb(tmp_path):
+    (tmp_path / "list.csv").write_text("path,domain,label\n" + "\n" * sheet.MAX_ROWS)
+    with pytest.raises(UserError, match="2,000,001 rows"):
+        manifest.read(tmp_path / "list.csv")
+    os.truncate(tmp_path / "list.csv", 5 * 10**9)
+
+    def cap():
+        resource.setrlimit(resource.RLIMIT_AS, (4 * 10**9,) * 2)
+
+    assert "the limit is 300 MB" in toys.con2em("data", "check", tmp_path / "list.csv", status=2, preexec_fn=cap).stderr

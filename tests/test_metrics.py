@@ -1,0 +1,89 @@
+"""Uneven classes, and scoring a new site."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import sklearn.metrics
+
+from con2em_jax import UserError, evaluate, restore, train
+from con2em_jax.data.batches import training_batch
+from con2em_jax.data.crops import Cropper
+from con2em_jax.data.splits import split
+from con2em_jax.evaluation.scores import Score, Scorer, score
+from con2em_jax.evaluation.summary import describe
+from con2em_jax.storage.checkpoints import Checkpoints
+from tests import toys
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # of classes that are absent or never predicted
+def test_the_metrics_are_scikit_learns():
+    for seed in range(30):
+        rng = np.random.default_rng(seed)
+        labels, logits = rng.choice(6, 25, p=rng.dirichlet(np.ones(6))), rng.normal(size=(25, 5)) + rng.normal(size=5)
+        found, guesses = describe(score(logits, labels, 6), "test", range(6)), logits.argmax(axis=1)
+        assert found["balanced_accuracy"] == pytest.approx(sklearn.metrics.balanced_accuracy_score(labels, guesses))
+        assert found["macro_f1"] == pytest.approx(sklearn.metrics.f1_score(labels, guesses, average="macro"))
+        assert found["majority_baseline"] == max(np.mean(labels == label) for label in range(6))
+        precision, recall, _, images = sklearn.metrics.precision_recall_fscore_support(
+            labels, guesses, zero_division=np.nan
+        )
+        ours = [[entry[key] for entry in found["by_class"].values()] for key in ("precision", "recall", "images")]
+        np.testing.assert_allclose(np.array(ours, float), [precision, recall, images])
+
+
+def test_class_balanced_sampling_evens_out_each_domain(root):
+    shutil.rmtree(root / "north/green")
+    for index in range(60):
+        shutil.copy(root / "east/red/red0.png", root / f"east/red/copy{index}.png")
+    splits = split(toys.prepared(root), [2], trial=0)
+
+    def shares(balanced):
+        batch = training_batch(splits.dataset, splits.train, Cropper(4, 1, False), 0, 0, np.arange(400)[None], balanced)
+        np.testing.assert_array_equal(2 - batch[0].mean(axis=(3, 4)).argmax(axis=-1), batch[1])
+        return [np.bincount(labels) / 400 for labels in batch[1][0]]
+
+    np.testing.assert_allclose(shares(True), [[1 / 3, 1 / 3, 1 / 3], [0.5, 0, 0.5]], atol=0.07)
+    assert shares(False)[0][2] > 0.7
+
+
+@pytest.mark.parametrize(("metric", "step"), [("accuracy", 4), ("balanced_accuracy", 8), ("macro_f1", 12)])
+def test_the_chosen_metric_selects_the_step(metric, step, photos, tmp_path, monkeypatch):
+    confusions = iter([[[90, 0], [7, 3]], [[60, 30], [0, 10]], [[85, 5], [3, 7]]])
+    monkeypatch.setattr(Scorer, "__call__", lambda self, _, parts, poll: [Score(np.array(next(confusions)), 1)] * 4)
+    assert train(toys.config(photos, {"train.select_by": metric}), tmp_path)["selected_step"] == step
+    assert Checkpoints(tmp_path).steps() == sorted({step, 12})
+
+
+def test_a_new_site_is_scored_with_classes_matched_by_name(finished, photos, tmp_path, capsys):
+    site = toys.write_sites(tmp_path, sites=("unused", "unused too", "unused three", "west"), per_class=8) / "west"
+    shutil.rmtree(site / "blue")
+    (site / "red").rename(site / "RED")
+    (site / "amber").mkdir()
+    (site / "green/green0.png").rename(site / "amber/0.png")
+    shutil.copy(photos / "east/green/green0.png", site / "green/old.png")
+    (site / "green/bad.png").touch()
+
+    found, model = evaluate(finished, data=site), restore(finished)
+    files = [file for file in site.glob("*/*") if file.name != "bad.png"]
+    guesses = [model.classes[index] for index in model.probabilities(files).argmax(axis=1)]
+    right = [guess == file.parent.name.lower() for guess, file in zip(guesses, files, strict=True)]
+    assert (found["test_accuracy"], found["test_images"]) == ({"west": np.mean(right)}, {"west": 17})
+    assert 0.5 < np.mean(right) < 1
+    assert found["by_domain"]["west"]["by_class"]["amber"].items() >= {"images": 1, "recall": 0}.items()
+    assert found["val_accuracy"] == json.loads((finished / "summary.json").read_text())["val_accuracy"]
+    said = capsys.readouterr().err
+    assert all(words in said for words in ("bad.png: empty", "too (1):\n  west/green/old.png", "(1):\n  amber"))
+
+    shutil.copytree(site, tmp_path / "sites/west")
+    shutil.copytree(site, tmp_path / "wrapped/west/images")
+    shutil.copytree(photos / "south", tmp_path / "sites/south")
+    (tmp_path / "west.csv").write_text("\n".join(["path,label", *(f"{file},{file.parent.name}" for file in files)]))
+    for data in ("sites", "wrapped/west", "west.csv"):
+        assert evaluate(finished, data=tmp_path / data)["by_domain"]["west"] == found["by_domain"]["west"]
+
+    (tmp_path / "west.csv").write_text(f"path,label\n{files[0]},cat")
+    for data in ("west.csv", "west/amber"):
+        with pytest.raises(UserError, match="blue, green, red"):
+            evaluate(finished, data=tmp_path / data)
