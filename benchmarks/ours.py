@@ -55,11 +55,14 @@ def update(
 
 def forward(backbone: str, size: int, images: int, dtype: str = "float32") -> Workload:
     setup, state = _start(backbone, size, images, "erm", 3, 7, dtype)
-    predictor = Predictor(setup.trainer.encoder, DEVICES, microbatch=images)
-    pixels = DEVICES.distribute(np.random.default_rng(0).integers(256, size=(1, images, size, size, 3), dtype=np.uint8))
+    predictor = Predictor(
+        setup.trainer.encoder, setup.method, load_config("pacs", {"train.microbatch": images}), DEVICES
+    )
+    pixels = np.random.default_rng(0).integers(256, size=(1, images, size, size, 3), dtype=np.uint8)
+    asked = DEVICES.distribute((pixels, np.ones((1, images), bool)))
 
     def work() -> None:
-        predictor.logits(state.variables, pixels).block_until_ready()
+        predictor.logits(state.variables, asked).block_until_ready()
 
     return work
 

@@ -12,18 +12,29 @@ if TYPE_CHECKING:
     from con2em_jax.config_files import load_config
     from con2em_jax.evaluation.evaluate import evaluate
     from con2em_jax.evaluation.restored import Model, restore
+    from con2em_jax.methods.contract import Batch, Learned, Method, Query, Rule
+    from con2em_jax.methods.parts import Parts, minimise
+    from con2em_jax.settings import Setting
     from con2em_jax.training.run import train
 
 __version__ = "0.1.0"
 __all__ = [
     "Bank",
+    "Batch",
     "Con2EM",
     "DivergedError",
+    "Learned",
+    "Method",
     "Model",
+    "Parts",
+    "Query",
+    "Rule",
+    "Setting",
     "UserError",
     "default_config",
     "evaluate",
     "load_config",
+    "minimise",
     "restore",
     "set_method",
     "train",
@@ -32,11 +43,19 @@ __all__ = [
 # Imported on first use, so that `con2em --help` need not wait for JAX, nor the loss for tfds.
 _HOMES = {
     "Bank": "con2em.bank",
+    "Batch": "methods.contract",
     "Con2EM": "con2em.loss",
+    "Learned": "methods.contract",
+    "Method": "methods.contract",
     "Model": "evaluation.restored",
+    "Parts": "methods.parts",
+    "Query": "methods.contract",
+    "Rule": "methods.contract",
+    "Setting": "settings",
     "default_config": "config",
     "evaluate": "evaluation.evaluate",
     "load_config": "config_files",
+    "minimise": "methods.parts",
     "restore": "evaluation.restored",
     "set_method": "config",
     "train": "training.run",

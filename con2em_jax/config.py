@@ -10,12 +10,13 @@ from typing import Any
 from flax import traverse_util
 from ml_collections import ConfigDict
 
+from con2em_jax import user_code
 from con2em_jax.data.catalog import BENCHMARKS
 from con2em_jax.data.colour import INPUTS
 from con2em_jax.errors import UserError, unknown_name
-from con2em_jax.methods import METHODS, find_method
+from con2em_jax.methods import find_method
 from con2em_jax.models.encoders import BACKBONES
-from con2em_jax.settings import Range, Setting, above, at_least, between
+from con2em_jax.settings import FRACTION, Setting, above, at_least, between
 
 # Data set names, and their spelling in DomainBed's records.
 DATASETS = {"folder": "Folder", "digits": "RotatedDigits", **{name: entry.title for name, entry in BENCHMARKS.items()}}
@@ -35,10 +36,10 @@ SETTINGS = {
     "data.flip": Setting(True),
     "data.colour_jitter": Setting(0.3, between(0, 0.5)),
     "data.greyscale": Setting(0.1, between(0, 1)),
-    "model.backbone": Setting("resnet50", choices=tuple(BACKBONES)),
+    "model.backbone": Setting("resnet50"),
     "model.weights": Setting("timm/resnet50.tv_in1k"),
     "model.dtype": Setting("float32", choices=("float32", "bfloat16")),
-    "model.dropout": Setting(0.0, Range("at least 0 and below 1", lambda rate: 0 <= rate < 1)),
+    "model.dropout": Setting(0.0, FRACTION),
     "train.steps": Setting(5000, at_least(1)),
     "train.batch_size": Setting(32, at_least(1)),
     "train.class_balanced": Setting(False),
@@ -49,11 +50,13 @@ SETTINGS = {
     "train.log_every": Setting(10, at_least(1)),
     "train.microbatch": Setting(0, at_least(0)),
     "train.profile_steps": Setting(0, at_least(0)),
-    "method.name": Setting("con2em", choices=tuple(METHODS)),
+    "method.name": Setting("con2em"),
 }
 
 # These describe a machine rather than a run. Data and weights are compared by content instead of by path.
 HOST_SETTINGS = {"data.root", "data.cache_dir", "data.workers", "model.weights"}
+# These name something of ours, or a user's Python file.
+CODE_SETTINGS = ("method.name", "model.backbone")
 
 
 def default_config() -> ConfigDict:
@@ -61,12 +64,13 @@ def default_config() -> ConfigDict:
     return unflatten({key: setting.default for key, setting in SETTINGS.items()})
 
 
-def set_method(config: ConfigDict, name: str) -> ConfigDict:
-    """Gives `config` a method's settings, and whatever else the method sets for this data set. Returns `config`."""
-    method = find_method(name)
-    defaults = {key: setting.default for key, setting in method.settings.items()}
-    config.method = ConfigDict({"name": name, **defaults}, type_safe=False)
-    config.update_from_flattened_dict(dict(method.presets.get(config.data.name, {})))
+def set_method(config: ConfigDict, name: str | os.PathLike[str]) -> ConfigDict:
+    """Gives `config` a method's settings, and whatever else the method sets for this data set. Returns `config`.
+
+    `name` is one of ours, or the path of a file that defines `METHOD`.
+    """
+    config.method = ConfigDict({"name": os.fspath(name)}, type_safe=False)
+    config.update_from_flattened_dict(find_method(config.method.name).defaults_on(config.data.name))
     return config
 
 
@@ -81,13 +85,22 @@ def declaration(key: str, method: str) -> Setting:
     raise unknown_name("setting", key, declared, nearest=by_last_part[close[0]] if close else None)
 
 
-def validate(config: ConfigDict) -> ConfigDict:
-    """A complete, checked copy of `config`, with absolute paths. Raises a `UserError` at the first fault."""
+def validate(config: ConfigDict, *, stored: bool = False) -> ConfigDict:
+    """A complete, checked copy of `config`, with absolute paths. Raises a `UserError` at the first fault.
+
+    A `stored` config comes from a work directory, which must not make us run the files that it names.
+    """
     given = {key: _as_text(value) for key, value in flatten(config).items()}
     method = given.get("method.name", SETTINGS["method.name"].default)
-    values = {key: setting.default for key, setting in _declarations(method).items()}
+    values = {}
+    if stored and user_code.is_file(method):
+        values = {key: given.pop(key) for key in list(given) if key.startswith("method.")}
+        method = "erm"  # which declares nothing more
+    values = {key: setting.default for key, setting in _declarations(method).items()} | values
     values |= {key: declaration(key, method).check(key, value) for key, value in given.items()}
 
+    if not user_code.is_file(values["model.backbone"]) and values["model.backbone"] not in BACKBONES:
+        raise unknown_name("model.backbone", values["model.backbone"], BACKBONES)
     if values["data.name"] == "folder" and not values["data.root"]:
         raise UserError("data.root is not set. Add --config.data.root=FOLDER_OR_MANIFEST.")
     if values["data.name"] == "digits" and values["data.root"]:
@@ -96,7 +109,11 @@ def validate(config: ConfigDict) -> ConfigDict:
         raise UserError("model.weights is empty. Give a Hugging Face name, a local path, or 'none'.")
     if values["model.backbone"] == "mnist" and values["model.weights"] != "none":
         raise UserError("The mnist backbone has no pretrained weights. Set model.weights to 'none'.")
-    if values["data.inputs"] != "imagenet" and values["model.weights"] != "none":
+    if (
+        values["data.inputs"] != "imagenet"
+        and values["model.weights"] != "none"
+        and values["model.backbone"] in BACKBONES
+    ):
         raise UserError("Pretrained weights need data.inputs=imagenet. Set that, or set model.weights to 'none'.")
     try:
         re.compile(values["data.group_pattern"])
@@ -107,6 +124,9 @@ def validate(config: ConfigDict) -> ConfigDict:
             path = Path(values[key]).expanduser()
             # A manifest's paths start at its folder, also if it is a link to a file elsewhere.
             values[key] = str(path.parent.resolve() / path.name if path.is_file() else path.resolve())
+    for key in CODE_SETTINGS:
+        if user_code.is_file(values[key]):
+            values[key] = str(Path(values[key]).expanduser().absolute())
     return unflatten(values)
 
 

@@ -1,13 +1,13 @@
 """Loads an ml-collections config file, shipped or a user's own, and applies overrides."""
 
 import runpy
-import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
+from con2em_jax import user_code
 from con2em_jax.config import SETTINGS, declaration, flatten, unflatten
 from con2em_jax.errors import UserError, unknown_name
 
@@ -16,12 +16,11 @@ def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> Config
     """Loads a config, as `--config` does.
 
     Args:
-      name: a shipped config or the path of a file, then optionally a colon and a method: `pacs:erm`, `my/site.py`.
+      name: a shipped config or the path of a file, then optionally a colon and a method, which may be a file too:
+        `pacs:erm`, `my/site.py`, `pacs:my/method.py`.
       overrides: values by dotted key, such as `{"train.steps": 100}`. Text is read as on a command line.
     """
-    file, colon, method = str(name).rpartition(":")
-    if not colon or method.endswith(".py"):
-        file, method = str(name), ""
+    file, method = split_name(str(name))
     values = flatten(_run(_find(file), method))
 
     asked, method = method, values.get("method.name", SETTINGS["method.name"].default)
@@ -35,6 +34,12 @@ def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> Config
         setting = declaration(key, method)
         values[key] = setting.check(key, setting.parse(key, value)) if isinstance(value, str) else value
     return unflatten(values)
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """The config and the method, if any, of a `--config`. A colon may also be part of a config's path."""
+    file, colon, method = name.rpartition(":")
+    return (file, method) if colon and not Path(name).expanduser().is_file() else (name, "")
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -56,15 +61,9 @@ def _find(file: str) -> Path:
 
 
 def _run(path: Path, method: str) -> ConfigDict:
-    try:
+    with user_code.blaming(path):
         get_config = runpy.run_path(str(path)).get("get_config")
         config = get_config and (get_config(method) if method else get_config())
-    except UserError:
-        raise
-    except Exception as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        where = f"{path}, line {lines[-1]}" if lines else path
-        raise UserError(f"The config failed at {where}: {type(error).__name__}: {error}") from error
     if not isinstance(config, ConfigDict):
         raise UserError(f"{path} must define get_config(method), which returns a ConfigDict.")
     return config

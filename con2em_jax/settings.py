@@ -5,10 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from con2em_jax.errors import UserError, unknown_name
 
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+Search = Callable[[np.random.Generator], Any]  # draws one value of a setting, for a random search
 
 
 class Range(NamedTuple):
@@ -30,13 +34,23 @@ def between(low: float, high: float) -> Range:
     return Range(f"between {low} and {high}", lambda value: low <= value <= high)
 
 
+FRACTION = Range("at least 0 and below 1", lambda value: 0 <= value < 1)
+
+
 @dataclass(frozen=True)
 class Setting:
-    """One setting. Its type is that of `default`, so write a float's default as a float."""
+    """One setting. Its type is that of `default`, so write a float's default as a float.
+
+    Attributes:
+      range: the numbers that it allows.
+      choices: the texts that it allows.
+      search: `numpy.random.Generator →` a value, if a random search should vary it.
+    """
 
     default: Any
     range: Range | None = None
     choices: tuple[str, ...] = ()
+    search: Search | None = None
 
     def parse(self, key: str, text: str) -> Any:
         """The value that `text`, typed on a command line, stands for. `check` has the last word on it."""

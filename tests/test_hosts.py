@@ -12,7 +12,7 @@ from con2em_jax.parallel.cluster import slurm_gpus, slurm_tasks
 from con2em_jax.storage import records
 from tests import toys
 
-LONGER = {"train.steps": 36}
+LONGER = {"train.steps": 36, **toys.TINY}  # only the first host caches what it compiles, so keep that small
 
 
 @contextlib.contextmanager
@@ -50,10 +50,10 @@ def left_alone(photos, tmp_path_factory):
     return folder / "lead", finish(flags, slurm=True, second=[f"--workdir={folder / 'other'}"])
 
 
-def test_two_hosts_match_one_process_and_one_of_them_writes(photos, run, left_alone):
+def test_two_hosts_match_one_process_and_one_of_them_writes(photos, left_alone, tmp_path):
     workdir, (lead, other) = left_alone
-    train(toys.config(photos, LONGER), run)
-    toys.assert_similar_run(workdir, run)
+    train(toys.config(photos, LONGER), tmp_path)
+    toys.assert_similar_run(workdir, tmp_path)
     assert "Devices: 4 × cpu on 2 hosts" in lead.stderr
     assert "Validation accuracy" in lead.stdout
     assert "Validation accuracy" not in other.stdout
@@ -85,7 +85,7 @@ def test_hosts_stop_at_one_step_and_resume_after_one_is_killed(photos, left_alon
 def test_a_host_that_fails_alone_says_why_and_the_other_ends(photos, tmp_path):
     dataset = toys.prepared(photos, tmp_path / "cache")
     next(dataset.folder.glob("*domain2.array_record*")).write_bytes(b"")  # the target, which only evaluation reads
-    flags = toys.flags(photos, tmp_path / "run")
+    flags = toys.flags(photos, tmp_path / "run", LONGER)
     with pair(flags, second=[f"--config.data.cache_dir={tmp_path / 'cache'}"]) as processes:
         lead, other = map(toys.ended, processes)
     assert other.returncode == 2

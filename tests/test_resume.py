@@ -229,4 +229,4 @@ def test_a_work_directory_of_format_1_evaluates_predicts_and_continues(tmp_path)
     config.data.root, config.train.steps = root, 4
     train(config, workdir)
     assert [line["step"] for line in records.read(workdir)] == [2, 4]
-    assert toys.arrays(workdir)["training"]["optimizer"]["1"]["0"]["count"] == 4
+    assert toys.arrays(workdir)["training"]["optimizer"]["head"]["1"]["0"]["count"] == 4

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import re
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,58 +12,15 @@ import pytest
 from con2em_jax import load_config
 from con2em_jax.data.colour import normalise
 from con2em_jax.evaluation import predictor
-from con2em_jax.methods import METHODS
-from con2em_jax.models.affine import Affine
+from con2em_jax.models.affine import affine
 from con2em_jax.parallel.devices import Devices
 from con2em_jax.training.setup import Setup
-from con2em_jax.training.step import Trainer, in_microbatches
+from con2em_jax.training.step import in_microbatches
 from tests import toys
-
-KEY = np.array([0, 1], np.uint32)
-
-
-class Perceptron(nn.Module):
-    @nn.compact
-    def __call__(self, x):
-        return Affine(6, name="out")(jnp.tanh(Affine(8, name="hidden")(x)))
+from tests.stepping import take_steps, toy_batches, toy_trainer
 
 
-def toy_trainer(method, batch_size, dropout=0.0, noise=0.0, **settings):
-    trainer = Trainer(
-        METHODS[method].build,
-        Perceptron(),
-        augment=lambda x, key: x + noise * jax.random.normal(key, x.shape),
-        num_domains=3,
-        num_classes=4,
-        num_features=6,
-        batch_size=batch_size,
-    )
-    numbers = {key: s.default for key, s in METHODS[method].settings.items() if isinstance(s.default, float)}
-    settings = {"learning_rate": 0.01, "weight_decay": 0.01, "dropout": dropout, "method": numbers, **settings}
-    state = trainer.init(Perceptron().init(KEY, np.zeros((1, 5))), KEY, jax.tree.map(np.asarray, settings))
-    return trainer, jax.tree.map(lambda x: np.asarray(x, float if x.dtype.kind == "f" else None), state)
-
-
-def shares(devices, *arrays):
-    """[N, B, ...] → [devices, N, b, ...], on the devices."""
-    return devices.distribute(tuple(np.swapaxes(x[:, devices.places(x.shape[1])], 0, 1) for x in arrays))
-
-
-def take_steps(trainer, state, batches, num_devices):
-    devices = Devices(tuple(jax.devices()[:num_devices]))
-    update, state, history = devices.pmap(trainer.step, donate=True), devices.replicate(state), []
-    for batch in batches:
-        state, metrics = update(state, shares(devices, *batch))
-        history.append(jax.tree.map(np.array, (state.learned, metrics)))
-    return state, history
-
-
-def toy_batches(batch_size, steps=4):
-    rng = np.random.default_rng(0)
-    return [(rng.normal(size=(3, batch_size, 5)), rng.integers(4, size=(3, batch_size))) for _ in range(steps)]
-
-
-@pytest.mark.parametrize(("method", "batch_size"), [("con2em", 8), ("con2em", 7), ("con2em", 1), ("erm", 7)])
+@pytest.mark.parametrize(("method", "batch_size"), [("con2em", 8), ("con2em", 7), ("con2em", 1)])
 def test_one_device_and_four_give_the_same_updates_and_replicas_stay_equal(method, batch_size):
     with jax.enable_x64():
         trainer, start = toy_trainer(method, batch_size, dropout=0.2, noise=0.1)
@@ -95,24 +51,6 @@ def test_a_microbatch_never_exceeds_its_limit():
         encode = functools.partial(in_microbatches, lambda x: sizes.append(len(x)) or x, limit=limit)
         assert jax.eval_shape(encode, np.ones((images, 2))).shape == (images, 2)
         assert sizes[-1] <= limit
-
-
-def test_erm_follows_the_trajectory_of_its_pytorch_reference():
-    expected, data = toys.reference("erm"), toys.reference("batches")
-    inputs, labels = np.array(data["inputs"]), np.array(data["labels"])
-
-    def as_params(flat):
-        def layer(name):
-            return {part: np.array(flat[f"{name}.{part}"]) for part in ("kernel", "bias")}
-
-        return {"encoder": {name: layer(f"encoder.{name}") for name in ("hidden", "out")}, "head": layer("head")}
-
-    with jax.enable_x64():
-        rates = {"learning_rate": expected["settings"]["η"], "weight_decay": expected["settings"]["wd"]}
-        trainer, start = toy_trainer("erm", 12, **rates)
-        start = start._replace(learned=start.learned._replace(params=as_params(expected["initial"])))
-        _, history = take_steps(trainer, start, zip(inputs, labels, strict=True), 4)
-    toys.assert_close(history[-1][0].params, as_params(expected["final"]), 1e-9)
 
 
 def test_the_step_compiles_once_whichever_cells_a_batch_lacks(caplog):
@@ -148,8 +86,8 @@ def test_batch_norm_is_frozen_but_learns_its_scale_and_shift():
 
     @jax.jit
     def logits(variables, images):
-        return predictor.classify(
-            variables["params"], predictor.encode(setup.trainer.encoder, variables, normalise(images))
+        return affine(
+            variables["params"]["head"], predictor.encode(setup.trainer.encoder, variables, normalise(images))
         )
 
     with_one, with_another = (logits(state.variables, np.stack([images[0, 0], mate])) for mate in images[1])

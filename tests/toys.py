@@ -37,6 +37,7 @@ SETTINGS = {
     "train.learning_rate": 1e-3,
     "train.microbatch": 4,
 }
+TINY = {"model.backbone": str(REPOSITORY / "tests/tiny_encoder.py")}
 
 
 def reference(name):

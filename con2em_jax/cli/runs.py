@@ -8,12 +8,21 @@ from typing import Any
 
 from con2em_jax import console
 from con2em_jax.config import SETTINGS, validate
-from con2em_jax.config_files import load_config
+from con2em_jax.config_files import load_config, split_name
 from con2em_jax.errors import unknown_name
 from con2em_jax.evaluation.evaluate import evaluate
 from con2em_jax.evaluation.summary import format_summary
 from con2em_jax.parallel import cluster, hardware, hosts
 from con2em_jax.training import run
+
+# What `con2em eval` may be told anew, and the argument of `evaluate` for each.
+EVAL_SETTINGS = {
+    "data.root": "root",
+    "data.cache_dir": "cache_dir",
+    "train.microbatch": "microbatch",
+    "method.name": "method",
+    "model.backbone": "backbone",
+}
 
 
 def train(options: argparse.Namespace, overrides: Mapping[str, str]) -> None:
@@ -22,7 +31,7 @@ def train(options: argparse.Namespace, overrides: Mapping[str, str]) -> None:
     cluster.join(options.coordinator, options.num_processes, options.process_id)
     workdir = options.workdir
     if not workdir:
-        workdir = Path("runs", Path(options.config).name.replace(".py", "").replace(":", "-"))
+        workdir = Path("runs", "-".join(Path(part).stem for part in split_name(options.config) if part))
         console.note(f"Work directory: {workdir}")
     summary = run.train(config, workdir)
     if hosts.is_lead():
@@ -31,10 +40,9 @@ def train(options: argparse.Namespace, overrides: Mapping[str, str]) -> None:
 
 def eval(options: argparse.Namespace, overrides: Mapping[str, str]) -> None:
     hardware.configure_process()
-    allowed = ("data.root", "data.cache_dir", "train.microbatch")
-    for key in overrides.keys() - allowed:
-        raise unknown_name("setting for eval", key, allowed)
-    settings = {key.partition(".")[2]: SETTINGS[key].parse(key, text) for key, text in overrides.items()}
+    for key in overrides.keys() - EVAL_SETTINGS:
+        raise unknown_name("setting for eval", key, EVAL_SETTINGS)
+    settings = {EVAL_SETTINGS[key]: SETTINGS[key].parse(key, text) for key, text in overrides.items()}
     hardware.announce_devices()
     _show(evaluate(options.workdir, options.step, data=options.data, **settings), options.json)
 

@@ -1,6 +1,5 @@
 """Scores a restored model afresh: on its run's own split, or on the labelled images of a new site."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +16,11 @@ from con2em_jax.data.report import warn_of
 from con2em_jax.data.splits import Splits, find_targets, split, unsplit
 from con2em_jax.errors import UserError
 from con2em_jax.evaluation import summary
-from con2em_jax.evaluation.restored import restore_as
+from con2em_jax.evaluation.restored import PathLike, restore_as
 from con2em_jax.evaluation.scores import Scorer
 from con2em_jax.parallel.memory import explain_exhaustion
 from con2em_jax.storage import records
 from con2em_jax.storage.identity import Identity, data_differences
-
-PathLike = str | os.PathLike[str]
 
 
 def evaluate(
@@ -34,6 +31,8 @@ def evaluate(
     root: PathLike | None = None,
     cache_dir: PathLike | None = None,
     microbatch: int | None = None,
+    method: PathLike | None = None,
+    backbone: PathLike | None = None,
 ) -> dict[str, Any]:
     """Scores a run afresh. Returns the keys of `summary.json`, with the `step` scored and figures `by_domain`.
 
@@ -45,13 +44,15 @@ def evaluate(
       root: where the run's data is now, if it has moved.
       cache_dir: where to keep the prepared data, if not where the run did.
       microbatch: the most images that a device encodes at once, if not the run's `train.microbatch`.
+      method: as for `restore`.
+      backbone: as for `restore`.
     """
     path = Path(workdir).expanduser()
     identity = Identity.read(path)
     config = identity.config
     if microbatch is not None:
         config.train.microbatch = SETTINGS["train.microbatch"].check("train.microbatch", microbatch)
-    model, cache = restore_as(identity, path, step), _cache(config.data, cache_dir)
+    model, cache = restore_as(identity, path, step, method, backbone), _cache(config.data, cache_dir)
     splits = _own_splits(identity, cache, root) if data is None else _new_sites(identity, cache, _absolute(data))
 
     parts = splits.validation + splits.test

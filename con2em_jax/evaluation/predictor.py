@@ -1,38 +1,61 @@
-"""The encoder and the head as one function of images, on the devices."""
+"""The encoder and a method's predictor as one function of images, on the devices."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
+import numpy as np
+from ml_collections import ConfigDict
 
 from con2em_jax.data.colour import normalise
-from con2em_jax.models.affine import Affine
+from con2em_jax.methods.contract import Method, Params, Query
+from con2em_jax.models.affine import affine
 from con2em_jax.parallel.devices import Devices, gather
 
 IMAGES_AT_ONCE = 48  # on each device, unless `train.microbatch` is lower
+PADDING = -1
 
 
-def encode(encoder: nn.Module, variables: Mapping[str, Any], images: jax.Array) -> Any:
+def encode(encoder: nn.Module, variables: Mapping[str, Any], images: jax.Array, **options: Any) -> Any:
     """Features [n, F] of normalised images [n, H, W, C]. `variables` has the "params" and the frozen "stats"."""
-    return encoder.apply({"params": variables["params"]["encoder"], **variables.get("stats", {})}, images)
+    own = {"params": variables["params"].get("encoder", {}), **variables.get("stats", {})}
+    return encoder.apply(own, images, **options)
 
 
-def classify(params: Mapping[str, Any], features: jax.Array) -> Any:
-    """Logits [..., K] of features [..., F]."""
-    return Affine(len(params["head"]["bias"])).apply({"params": params["head"]}, features)
+def head_on_features(params: Params, query: Query) -> jax.Array:
+    return affine(params["head"], query.encode(query.images))
 
 
 class Predictor:
-    """Computes logits in batches of one size, so that it compiles once."""
+    """Computes logits in batches of one size, so that it compiles once. Each device answers a query of its own."""
 
-    def __init__(self, encoder: nn.Module, devices: Devices, microbatch: int, inputs: str = "imagenet") -> None:
-        self.devices = devices
-        self.batch_size = devices.count * min(microbatch or IMAGES_AT_ONCE, IMAGES_AT_ONCE)
+    def __init__(self, encoder: nn.Module, method: Method, config: ConfigDict, devices: Devices) -> None:
+        self.devices, self._test_batch = devices, method.test_batch
+        share = method.test_batch or min(config.train.microbatch or IMAGES_AT_ONCE, IMAGES_AT_ONCE)
+        self.batch_size = devices.count * share
 
-        def logits(variables: Mapping[str, Any], images: jax.Array) -> jax.Array:
-            share = classify(variables["params"], encode(encoder, variables, normalise(images, inputs)))
-            return gather(share, self.batch_size, axis=0)
+        def logits(variables: Mapping[str, Any], asked: tuple[jax.Array, jax.Array]) -> jax.Array:
+            images, real = normalise(asked[0], config.data.inputs), asked[1]
+            query = Query(images, real, functools.partial(encode, encoder, variables), config.train.batch_size)
+            return gather((method.predict or head_on_features)(variables["params"], query), self.batch_size, axis=0)
 
-        # (replicated variables, uint8 images [local devices, b, H, W, 3]) → [batch_size, K], on every host
+        # (replicated variables, (uint8 images [local devices, b, H, W, 3], which of them are real [local devices, b]))
+        # → [batch_size, K], on every host
         self.logits = devices.pmap(logits)
+
+    def arrange(self, sizes: Sequence[int]) -> np.ndarray:
+        """[batches, batch_size]: indices into the images of several domains laid end to end, and `PADDING`.
+
+        Where a prediction depends on its mates, a query holds one domain, and is shuffled since files come by class.
+        """
+        order = np.arange(sum(sizes))
+        if self._test_batch:
+            domains = np.split(order, np.cumsum(sizes)[:-1])
+            order = np.concatenate([_pad(np.random.default_rng(0).permutation(d), self._test_batch) for d in domains])
+        return _pad(order, self.batch_size).reshape(-1, self.batch_size)
+
+
+def _pad(indices: np.ndarray, multiple: int) -> np.ndarray:
+    return np.pad(indices, (0, -len(indices) % multiple), constant_values=PADDING)

@@ -9,18 +9,21 @@ import jax
 import numpy as np
 from PIL import Image
 
-from con2em_jax import console
+from con2em_jax import console, user_code
 from con2em_jax.data import decoding
 from con2em_jax.data.crops import resize
 from con2em_jax.data.prepare import Cache
 from con2em_jax.errors import UserError
 from con2em_jax.evaluation.predictor import Predictor
+from con2em_jax.methods import find_method
 from con2em_jax.models.encoders import create_encoder
 from con2em_jax.parallel.devices import Devices
 from con2em_jax.storage import records
 from con2em_jax.storage.checkpoints import PREDICTOR, Checkpoints, DamagedCheckpointError
 from con2em_jax.storage.identity import Identity
 from con2em_jax.storage.workdir import DIVERGED, DONE
+
+PathLike = str | os.PathLike[str]
 
 
 class Model:
@@ -36,23 +39,27 @@ class Model:
         self.classes, self.step = identity.classes, step
         self._image_size, self._side = config.data.image_size, Cache.of(config.data).side
         encoder = create_encoder(config.model.backbone, config.model.dtype)
-        self._predictor = Predictor(encoder, devices, config.train.microbatch, config.data.inputs)
-        params = {name: stored["params"][name] for name in ("encoder", "head")}
-        self._variables = devices.replicate({**stored, "params": params})
+        method = find_method(config.method.name if identity.own_predictor else "erm")
+        self._predictor = Predictor(encoder, method, config, devices)
+        self._variables = devices.replicate(stored)
 
-    def probabilities(self, images: Iterable[str | os.PathLike[str] | Image.Image]) -> np.ndarray:
-        """Class probabilities [n, K] of image files or Pillow images, which are loaded as in evaluation."""
+    def probabilities(self, images: Iterable[PathLike | Image.Image]) -> np.ndarray:
+        """Class probabilities [n, K] of image files or Pillow images, which are loaded as in evaluation.
+
+        ARM adapts to the images that come with each one, so give it one site's, in an order that mixes the classes.
+        """
         if isinstance(images, str | os.PathLike | Image.Image):
             raise UserError("probabilities takes a list of images. Put a single image in one.")
         devices, size, queue = self._predictor.devices, self._predictor.batch_size, iter(images)
         found = [np.empty((0, len(self.classes)), np.float32)]
         while batch := [self._load(image) for _, image in zip(range(size), queue, strict=False)]:
-            padded = np.stack(batch)[np.minimum(devices.places(size), len(batch) - 1)]
-            logits = self._predictor.logits(self._variables, devices.distribute(padded))
+            places = devices.places(size)
+            padded = np.stack(batch)[np.minimum(places, len(batch) - 1)]
+            logits = self._predictor.logits(self._variables, devices.distribute((padded, places < len(batch))))
             found.append(np.asarray(jax.nn.softmax(logits))[: len(batch)])
         return np.concatenate(found)
 
-    def _load(self, image: str | os.PathLike[str] | Image.Image) -> np.ndarray:
+    def _load(self, image: PathLike | Image.Image) -> np.ndarray:
         try:
             if isinstance(image, Image.Image):
                 return resize(decoding.load(image, self._side), self._image_size)
@@ -62,15 +69,25 @@ class Model:
             raise UserError(f"Cannot read the image {image}: {error}") from error
 
 
-def restore(workdir: str | os.PathLike[str], step: int | None = None) -> Model:
-    """The model of a run, at its selected step or at another one that it kept."""
+def restore(
+    workdir: PathLike, step: int | None = None, *, method: PathLike | None = None, backbone: PathLike | None = None
+) -> Model:
+    """The model of a run, at its selected step or at another one that it kept.
+
+    A work directory can't make us run a file. So if the run had your own encoder, or your own method with a predictor
+    of its own, give that file again as `backbone` or `method`.
+    """
     path = Path(workdir).expanduser()
-    return restore_as(Identity.read(path), path, step)
+    return restore_as(Identity.read(path), path, step, method, backbone)
 
 
-def restore_as(identity: Identity, path: Path, step: int | None) -> Model:
+def restore_as(
+    identity: Identity, path: Path, step: int | None, method: PathLike | None, backbone: PathLike | None
+) -> Model:
     """`restore`, with the settings of `identity`."""
-    checkpoints = Checkpoints(path)
+    config, checkpoints = identity.config, Checkpoints(path)
+    config.method.name = _named_again("method.name", config.method.name, method, needed=identity.own_predictor)
+    config.model.backbone = _named_again("model.backbone", config.model.backbone, backbone, needed=True)
     if step is None:
         if (path / DIVERGED).exists():
             raise UserError(f"The run in {path} diverged, so it has no result. Name one of its steps with --step.")
@@ -84,6 +101,27 @@ def restore_as(identity: Identity, path: Path, step: int | None) -> Model:
         reached = checkpoints.steps()[-1]
         console.warn(f"this run is unfinished: it has reached step {reached} of {identity.config.train.steps}.")
     try:
-        return Model(identity, step, checkpoints.restore(step, [PREDICTOR])[0][PREDICTOR])
+        model = Model(identity, step, checkpoints.restore(step, [PREDICTOR])[0][PREDICTOR])
     except DamagedCheckpointError as error:
         raise UserError(f"{error} Restore it from a copy, or choose another --step. {kept}") from error
+    if method or backbone:
+        if method or not user_code.is_file(config.method.name):
+            identity.warn_of_other_code(config)
+        with user_code.blaming(Path(backbone or method or "")):
+            model.probabilities([Image.new("RGB", (8, 8))])  # a file that doesn't fit the weights fails here
+    return model
+
+
+def _named_again(key: str, stored: str, given: PathLike | None, needed: bool) -> str:
+    """The value for `key`, which stands for a file to run only if the caller has named it."""
+    if given is None:
+        if needed and user_code.is_file(stored):
+            raise UserError(
+                f"This model needs the code in {stored!r}, and a work directory can't make us run a file."
+                f" If you trust it, name it: --config.{key}=FILE."
+            )
+        return stored
+    given = os.fspath(given)
+    if given != stored and not (user_code.is_file(given) and user_code.is_file(stored)):
+        raise UserError(f"This run's {key} is {stored!r}, not {given!r}.")
+    return str(Path(given).expanduser().absolute()) if user_code.is_file(given) else given

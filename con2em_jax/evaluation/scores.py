@@ -9,7 +9,7 @@ import numpy as np
 from con2em_jax import console
 from con2em_jax.data.batches import evaluation_batch, read_ahead
 from con2em_jax.data.splits import Part, Splits
-from con2em_jax.evaluation.predictor import Predictor
+from con2em_jax.evaluation.predictor import PADDING, Predictor
 
 
 class Score(NamedTuple):
@@ -59,25 +59,25 @@ class Scorer:
         self, variables: Mapping[str, Any], parts: Sequence[Part], poll: Callable[[int], None] = lambda index: None
     ) -> list[Score]:
         """A score for each part. `poll` hears of every batch, and may raise to stop."""
-        # All parts form one stream, so only its last batch is padded.
         examples = np.array([(part.domain, row) for part in parts for row in part.rows])
-        devices, size = self.predictor.devices, self.predictor.batch_size
+        devices, sizes = self.predictor.devices, [len(part.rows) for part in parts]
+        order, logits = self.predictor.arrange(sizes), []
 
-        def load(start: int) -> Any:
-            own = examples[np.minimum(start + devices.places(size), len(examples) - 1)]
-            return devices.distribute(evaluation_batch(self.splits.dataset, own, self.image_size))
+        def load(index: int) -> Any:
+            own = order[index, devices.places(order.shape[1])]
+            images = evaluation_batch(self.splits.dataset, examples[own], self.image_size)
+            return devices.distribute((images, own != PADDING))
 
-        starts, logits = range(0, len(examples), size), []
-        with read_ahead(load, starts, self.workers) as batches:
-            shown = console.progress(batches, "Evaluating", total=len(starts), unit="batch", disable=devices.host > 0)
+        with read_ahead(load, range(len(order)), self.workers) as batches:
+            shown = console.progress(batches, "Evaluating", total=len(order), unit="batch", disable=devices.host > 0)
             for index, images in enumerate(shown):
                 poll(index)
                 logits.append(self.predictor.logits(variables, images))
                 if index:  # fetched one behind, so that the device never waits for the host
                     logits[-2] = np.asarray(logits[-2])
 
-        ends = np.cumsum([len(part.rows) for part in parts])
-        by_part = np.split(np.concatenate([np.asarray(batch) for batch in logits]), ends)[:-1]  # the last is padding
+        in_order = np.argsort(order.ravel())[-len(examples) :]  # the padding sorts first
+        by_part = np.split(np.concatenate([np.asarray(batch) for batch in logits])[in_order], np.cumsum(sizes)[:-1])
         return [score(own, part.labels, len(self.splits.classes)) for own, part in zip(by_part, parts, strict=True)]
 
 

@@ -1,117 +1,124 @@
-"""What a method is handed, and what it gives back.
+"""What a method is. docs/add_a_method.md walks through one.
 
-A method is a factory of pure functions with its own small state, as in optax. It knows nothing of devices, padding or
-microbatches: `Parts.encode` and `Parts.grad` do. Most methods give a loss to `minimise`. One that needs inner steps
-or several optimizers writes its own `Rule` from the same parts.
+A method is a factory of pure functions with its own small state, as in optax. It is built from `Parts`, and knows
+nothing of devices, padding or microbatches.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from types import ModuleType
-from typing import Any, NamedTuple
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import jax
-import optax
 
-from con2em_jax.settings import Setting
+from con2em_jax.parallel import devices
+from con2em_jax.settings import Search, Setting
 
-Params = dict[str, Any]  # "encoder" and "head", which predict, and whatever the method adds
+Params = dict[str, Any]  # "encoder" and "head", and whatever the method adds
 Metrics = dict[str, jax.Array]
+T = TypeVar("T")
+ByDataset = Mapping[str | tuple[str, ...], Mapping[str, T]]  # data set names, then dotted keys; later entries win
+
+# The protocol has one set of settings for photos, and one for the MNIST network.
+PHOTOS = ("vlcs", "pacs", "office_home", "terra_incognita", "domain_net", "folder")
+DIGITS = ("colored_mnist", "digits")
 
 
 class Batch(NamedTuple):
-    """One step's examples: B from each of N source domains."""
+    """One step's examples: B from each of N source domains. Of the images, a device holds only its share of b."""
 
-    images: jax.Array  # [N, b, H, W, C], this device's share of each domain; `Parts.encode` takes them
-    labels: jax.Array  # [N, B], those of the whole batch
+    images: jax.Array  # [N, b, H, W, C]
+    labels: jax.Array  # [N, B]
     step: jax.Array  # the updates made so far
+
+    def domain(self, which: jax.Array | int) -> "Batch":
+        """The batch of one domain, with N = 1."""
+        return self._replace(images=self.images[which][None], labels=self.labels[which][None])
+
+    def take(self, places: jax.Array) -> "Batch":
+        """The batch of these places [B′] of every domain."""
+        return self._replace(images=self.share(self.whole(self.images)[:, places]), labels=self.labels[:, places])
+
+    def whole(self, values: jax.Array) -> jax.Array:
+        """From values of this device's images [N, b, ...] to those of the whole batch [N, B, ...]."""
+        return devices.gather(values, self.labels.shape[1], axis=1)
+
+    def share(self, values: jax.Array) -> jax.Array:
+        """The reverse of `whole`."""
+        return devices.own_share(values, axis=1)
 
 
 class Learned(NamedTuple):
     """All that an update changes."""
 
     params: Params
-    opt_state: Any
+    opt_state: dict[str, Any]  # an Adam state for each entry of `params`
     state: Any  # the method's own: for Con2EM, the bank
-
-
-@dataclass(frozen=True)
-class Parts:
-    """The pieces that a method is built from.
-
-    Attributes:
-      encode: `(params, images [N, b, H, W, C]) → features [N, B, F]` of the whole batch, after dropout. It also takes
-        some of the domains. Give a further pass in the same step its own `repeat=1, 2, …` for a new dropout mask.
-      classify: `(params, features [..., F]) → logits [..., K]`.
-      grad: as `jax.value_and_grad(f, has_aux=True)`, with the gradient of the whole batch on every device.
-    """
-
-    num_domains: int
-    num_classes: int
-    num_features: int
-    learning_rate: jax.Array
-    weight_decay: jax.Array
-    encode: Callable[..., jax.Array]
-    classify: Callable[[Params, jax.Array], jax.Array]
-    grad: Callable[[Callable[..., Any]], Callable[..., Any]]
-
-    def optimizer(self) -> optax.GradientTransformation:
-        """The protocol's Adam. Its weight decay is coupled: it joins the gradient before the moments."""
-        return optax.chain(optax.add_decayed_weights(self.weight_decay), optax.adam(self.learning_rate))
 
 
 class Rule(NamedTuple):
     """A method's three pure functions. Draws are made apart from the update, so that a test can supply them."""
 
     init: Callable[[Params, jax.Array], Learned]  # (the encoder's and head's parameters, key)
-    draw: Callable[[jax.Array, Batch], Any]  # (key, batch) → draws
-    update: Callable[[Learned, Batch, Any], tuple[Learned, Metrics]]  # the metrics include "loss"
+    update: Callable[[Learned, Batch, Any], tuple[Learned, Metrics]]  # (learned, batch, draws); the metrics have "loss"
+    draw: Callable[[jax.Array, Batch], Any] = lambda key, batch: ()
+
+
+class Query(NamedTuple):
+    """The images that a method's own predictor is asked about."""
+
+    images: jax.Array  # [n, H, W, C]
+    real: jax.Array  # [n], false for the padding at the end
+    encode: Callable[[jax.Array], jax.Array]  # images → features [n, F]
+    batch_size: int  # B, as in training
 
 
 @dataclass(frozen=True)
 class Method:
-    """A method's entry in the catalogue.
+    """A method and all that is declared about it. Its file holds one as `METHOD`.
 
     Attributes:
       title: its spelling in papers and in DomainBed's records.
-      build: `(parts, **settings) → Rule`. Float settings arrive as arrays, so all their values share one program.
+      build: `(parts, **settings) → Rule`. Floats arrive as arrays, so all their values share one program. So does
+        `warmup`, the name for a number of steps that a run should outlast.
       settings: what `method.*` holds.
-      presets: other settings that the method changes, by data set name and then by dotted key.
-      packages: code beside the module of `build` that belongs to the method, for the hash that a run records.
+      presets: other defaults on some data sets, for any setting.
+      searches: other search distributions on some data sets, or None for a setting that is not searched there.
+      min_domains: fewer source domains are refused.
+      min_batch_size: a smaller B is refused.
+      compares_domains: whether it has nothing to do with one source domain, which gets a warning.
+      microbatches: whether it can work with `train.microbatch`.
+      needs_stages: whether it passes the encoder `after_stage`.
+      extra_channels: how many channels it appends to the encoder's input.
+      predict: `(params, query) → logits [n, K]`, if those are not the head's on the features.
+      test_batch: if a prediction depends on the other images of a query, how many a query has. They share a domain.
     """
 
     title: str
     build: Callable[..., Rule]
     settings: Mapping[str, Setting] = field(default_factory=dict)
-    presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    packages: tuple[ModuleType, ...] = ()
+    _: KW_ONLY
+    presets: ByDataset[Any] = field(default_factory=dict)
+    searches: ByDataset[Search | None] = field(default_factory=dict)
+    min_domains: int = 1
+    min_batch_size: int = 1
+    compares_domains: bool = False
+    microbatches: bool = True
+    needs_stages: bool = False
+    extra_channels: int = 0
+    predict: Callable[[Params, Query], jax.Array] | None = None
+    test_batch: int = 0
+
+    def defaults_on(self, dataset: str) -> dict[str, Any]:
+        """What the method sets on a data set, by dotted key."""
+        own = {f"method.{key}": setting.default for key, setting in self.settings.items()}
+        return own | _on(dataset, self.presets)
+
+    def searches_on(self, dataset: str) -> dict[str, Search | None]:
+        """How the method's settings are searched on a data set, and any others that it searches its own way."""
+        own = {f"method.{key}": setting.search for key, setting in self.settings.items()}
+        return own | _on(dataset, self.searches)
 
 
-def minimise(
-    parts: Parts,
-    loss: Callable[[Params, Any, Batch, Any], tuple[jax.Array, tuple[Any, Metrics]]],
-    *,
-    init: Callable[[jax.Array], tuple[Params, Any]] = lambda key: ({}, ()),
-    draw: Callable[[jax.Array, Batch], Any] = lambda key, batch: (),
-) -> Rule:
-    """The rule that takes one Adam step on a loss.
-
-    Args:
-      parts: as handed to the method.
-      loss: `(params, state, batch, draws) → loss, (state, metrics)`.
-      init: `key →` the parameters that the method adds, and its first state.
-      draw: `(key, batch) → draws`.
-    """
-    optimizer = parts.optimizer()
-
-    def init_learned(params: Params, key: jax.Array) -> Learned:
-        added, state = init(key)
-        return Learned(params | added, optimizer.init(params | added), state)
-
-    def update(learned: Learned, batch: Batch, draws: Any) -> tuple[Learned, Metrics]:
-        (value, (state, metrics)), gradients = parts.grad(loss)(learned.params, learned.state, batch, draws)
-        updates, opt_state = optimizer.update(gradients, learned.opt_state, learned.params)
-        params: Any = optax.apply_updates(learned.params, updates)
-        return Learned(params, opt_state, state), {"loss": value, **metrics}
-
-    return Rule(init_learned, draw, update)
+def _on(dataset: str, table: ByDataset[T]) -> dict[str, T]:
+    entries = (entry for names, entry in table.items() if dataset in ([names] if isinstance(names, str) else names))
+    return {key: value for entry in entries for key, value in entry.items()}

@@ -1,6 +1,7 @@
 """The affine layer of every head, initialised as in PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -31,3 +32,13 @@ class Affine(nn.Module):
         kernel = self.param("kernel", initialise, (x.shape[-1], self.features))
         bias = self.param("bias", initialise, (self.features,))
         return jnp.matmul(widen(x), kernel, precision="highest") + bias
+
+
+def init_affine(key: jax.Array, inputs: int, outputs: int) -> Any:
+    """The "kernel" and "bias" of an `Affine` layer."""
+    return Affine(outputs).init(key, jnp.zeros((1, inputs)))["params"]
+
+
+def affine(layer: Mapping[str, jax.Array], x: jax.Array) -> Any:
+    """Applies the `Affine` layer with these parameters."""
+    return Affine(len(layer["bias"])).apply({"params": layer}, x)

@@ -5,7 +5,8 @@ from functools import partial
 
 import flax.linen as nn
 
-from con2em_jax.errors import unknown_name
+from con2em_jax import user_code
+from con2em_jax.errors import UserError, unknown_name
 from con2em_jax.models.mnist import MnistNet
 from con2em_jax.models.precision import DTYPES
 from con2em_jax.models.resnet import ResNet
@@ -20,10 +21,15 @@ BACKBONES: Mapping[str, Callable[..., nn.Module]] = {
 def create_encoder(backbone: str, dtype: str = "float32") -> nn.Module:
     """A module from normalised images `[N, H, W, C]` to features `[N, F]`, each image on its own.
 
-    `dtype` is the type of the activations. Parameters are float32, and features at least that.
+    `backbone` is one of ours, or a file that defines `ENCODER`. `dtype` is the type of the activations. Parameters are
+    float32, and features at least that.
     """
-    if backbone not in BACKBONES:
-        raise unknown_name("model.backbone", backbone, BACKBONES)
     if dtype not in DTYPES:
         raise unknown_name("model.dtype", dtype, DTYPES)
+    if user_code.is_file(backbone):
+        if dtype != "float32":
+            raise UserError(f"model.dtype cannot reach into {backbone}. Leave it at float32, and set the type there.")
+        return user_code.definition(backbone, "ENCODER", nn.Module)
+    if backbone not in BACKBONES:
+        raise unknown_name("model.backbone", backbone, BACKBONES)
     return BACKBONES[backbone](dtype=dtype)

@@ -3,6 +3,8 @@
 Gulrajani and Lopez-Paz, *In Search of Lost Domain Generalization*, arXiv 2007.01434.
 """
 
+from collections.abc import Callable
+
 import flax.linen as nn
 from jax import Array
 
@@ -32,8 +34,11 @@ class MnistNet(nn.Module):
     dtype: str = "float32"
 
     @nn.compact
-    def __call__(self, images: Array) -> Array:
+    def __call__(self, images: Array, after_stage: Callable[[int, Array], Array] | None = None) -> Array:
+        """`after_stage(i, x)` replaces the output `[N, H, W, C]` of layer i = 0, …, 3."""
         x = as_activations(images, self.dtype)
         for index, (features, stride) in enumerate([(64, 1), (128, 2), (128, 1), (128, 1)]):
             x = ConvReluNorm(features, stride, name=f"layer{index}")(x)
+            if after_stage is not None:
+                x = after_stage(index, x).astype(x.dtype)
         return widen(x).mean((1, 2))

@@ -1,10 +1,11 @@
-"""Find pretrained ResNet weights, and read them into an encoder's variables."""
+"""Find pretrained weights, and read them into an encoder's variables."""
 
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
@@ -42,28 +43,32 @@ def locate_weights(name: str) -> Path:
     return path
 
 
-def load_weights(path: Path, shapes: Mapping[str, Any]) -> dict[str, Any]:
+def load_weights(path: Path, shapes: Mapping[str, Any], *, own_names: bool = False) -> dict[str, Any]:
     """A ResNet's variables from a file in the naming of timm, torchvision or transformers.
 
     Args:
         path: A safetensors file.
         shapes: The encoder's variables, or their shapes from `jax.eval_shape`.
+        own_names: For any encoder: the file has Flax's layouts, and paths such as "params/Dense_0/kernel" as names.
 
     Returns:
         The same tree, of float32 NumPy arrays. Every one comes from the file, and the file holds no others.
     """
     wanted = traverse_util.flatten_dict(dict(shapes))
-    if ("params", "stem", "kernel") not in wanted:
+    if not own_names and ("params", "stem", "kernel") not in wanted:
         raise UserError("Only the ResNets take pretrained weights. Set model.weights=none for this backbone.")
     tensors = _read(Path(path))
     naming = _transformers_name if any(name.startswith("embedder.") for name in tensors) else _timm_name
-    names = {key: naming(*key[1:]) for key in wanted}
+    names = {key: "/".join(key) if own_names else naming(*key[1:]) for key in wanted}
 
     def misfit(cause: str) -> UserError:
-        return UserError(
-            f"The weights in {path} don't fit the backbone: {cause}. Set model.backbone and model.weights to the "
-            "same architecture, in the naming of timm, torchvision or transformers."
-        )
+        cure = "Set model.weights to none, or to a file with this encoder's own variables."
+        if not own_names:
+            cure = (
+                "Set model.backbone and model.weights to the same architecture, in the naming of timm, torchvision or"
+                " transformers."
+            )
+        return UserError(f"The weights in {path} don't fit the backbone: {cause}. {cure}")
 
     if missing := sorted(set(names.values()) - set(tensors)):
         raise misfit(f"they lack {_some(missing)}")
@@ -72,12 +77,21 @@ def load_weights(path: Path, shapes: Mapping[str, Any]) -> dict[str, Any]:
     variables = {}
     for key, name in names.items():
         tensor = tensors[name]
-        if tensor.ndim == 4:
+        if tensor.ndim == 4 and not own_names:
             tensor = tensor.transpose(2, 3, 1, 0)  # PyTorch's kernels are [out, in, height, width]
         if tensor.shape != wanted[key].shape:
             raise misfit(f"{name} has the shape {tensor.shape} where {wanted[key].shape} is needed")
         variables[key] = np.array(tensor, np.float32, order="C")
     return traverse_util.unflatten_dict(variables)
+
+
+def add_input_channels(variables: Mapping[str, Any], shapes: Mapping[str, Any]) -> Any:
+    """`variables` for an encoder of these `shapes`, which takes more channels. Their filters repeat those before."""
+
+    def repeated(array: np.ndarray, wanted: Any) -> np.ndarray:
+        return np.pad(array, [(0, more) for more in np.subtract(wanted.shape, array.shape)], mode="wrap")
+
+    return jax.tree.map(repeated, variables, shapes)
 
 
 def _file_in(folder: Path) -> Path:

@@ -70,15 +70,20 @@ def own_places(share: int) -> jax.Array:
     return jax.lax.axis_index(AXIS) * share + jnp.arange(share)
 
 
-def value_and_grad(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Under `pmap`: `jax.value_and_grad(function, has_aux=True)` for a loss on gathered values.
+def own_share(whole: jax.Array, axis: int) -> jax.Array:
+    """Under `pmap`: the reverse of `gather`. Padding repeats the last place."""
+    return jnp.take(whole, own_places(-(-whole.shape[axis] // jax.lax.axis_size(AXIS))), axis=axis, mode="clip")
+
+
+def value_and_grad(function: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
+    """Under `pmap`: `jax.value_and_grad` for a loss on gathered values.
 
     Each of the n devices differentiates the same loss. Past the gather, each gets the whole gradient; before it, n
     times that of its own share. The mean over devices is right for both.
     """
 
     def averaged(*args: Any) -> Any:
-        output, gradients = jax.value_and_grad(function, has_aux=True)(*args)
+        output, gradients = jax.value_and_grad(function, has_aux=has_aux)(*args)
         return output, jax.lax.pmean(gradients, AXIS)
 
     return averaged

@@ -1,5 +1,6 @@
 """`config.json`: what a run is, and whether another command means the same run."""
 
+import hashlib
 import importlib.metadata
 import json
 import platform
@@ -11,8 +12,9 @@ from ml_collections import ConfigDict
 
 import con2em_jax
 from con2em_jax import config as configs
-from con2em_jax import files
+from con2em_jax import console, files, user_code
 from con2em_jax.errors import UserError
+from con2em_jax.methods import source_files
 
 NAME = "config.json"
 FORMAT, VERSION = "con2em-workdir", 1  # covers all of a work directory's files
@@ -28,7 +30,13 @@ class Identity:
     classes: list[str]  # in the order of the model's outputs
     data: dict[str, Any]  # as `Dataset.describe` gives it
     weights_sha256: str | None
-    method_sha256: str
+    method_sha256: str  # see `code_hash`
+    own_predictor: bool  # whether predicting takes the method's code
+
+    def warn_of_other_code(self, config: ConfigDict) -> None:
+        if self.method_sha256 != code_hash(config):
+            names = [config.method.name, *filter(user_code.is_file, [config.model.backbone])]
+            console.warn(f"the code of {' or '.join(names)} has changed since this run began.")
 
     def write(self, workdir: Path) -> None:
         versions = {"con2em-jax": con2em_jax.__version__, "python": platform.python_version()}
@@ -40,6 +48,7 @@ class Identity:
             "data": self.data,
             "weights": {"name": self.config.model.weights, "sha256": self.weights_sha256},
             "method_sha256": self.method_sha256,
+            "own_predictor": self.own_predictor,
             "versions": versions | {name: importlib.metadata.version(name) for name in _LIBRARIES},
         }
         files.write_atomically(workdir / NAME, json.dumps(content, indent=2) + "\n")
@@ -58,12 +67,19 @@ class Identity:
                     f"{workdir} has format version {content['format_version']!r}, and this release reads only"
                     f" version {VERSION}. Upgrade con2em-jax."
                 )
-            config = configs.validate(ConfigDict(content["config"]))
-            return cls(
-                config, content["classes"], content["data"], content["weights"]["sha256"], content["method_sha256"]
-            )
+            config = configs.validate(ConfigDict(content["config"]), stored=True)
+            hashes = content["weights"]["sha256"], content["method_sha256"]
+            return cls(config, content["classes"], content["data"], *hashes, content["own_predictor"])
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"Cannot read {path}: {error!r}. Restore it, or choose another --workdir.") from error
+
+
+def code_hash(config: ConfigDict) -> str:
+    """The SHA-256 of the method's source, and of the encoder's if it is the user's."""
+    paths = source_files(config.method.name) + [
+        Path(name) for name in [config.model.backbone] if user_code.is_file(name)
+    ]
+    return hashlib.sha256(b"".join(path.read_bytes().replace(b"\r\n", b"\n") for path in paths)).hexdigest()
 
 
 def config_differences(stored: ConfigDict, given: ConfigDict, reached: int) -> list[str]:
@@ -72,6 +88,7 @@ def config_differences(stored: ConfigDict, given: ConfigDict, reached: int) -> l
     for values in (was, now):
         names = sorted({name.strip() for name in values["data.test_domains"].split(",")} - {""})
         values["data.test_domains"] = ",".join(names)
+        values |= {key: Path(values[key]).name for key in configs.CODE_SETTINGS}  # a user's file may have moved
     free = _FREE | ({"train.steps"} if given.train.steps >= reached else set())
     return [
         f"{key}: was {was[key]!r}, now {now[key]!r}" for key in was if key in now.keys() - free and was[key] != now[key]

@@ -19,20 +19,20 @@ from con2em_jax.parallel import hosts, memory
 from con2em_jax.parallel.devices import Devices
 from con2em_jax.training.journal import Journal
 from con2em_jax.training.meter import Meter, diverged
+from con2em_jax.training.setup import Setup
 from con2em_jax.training.signals import Stop
-from con2em_jax.training.step import Trainer, TrainState
+from con2em_jax.training.step import TrainState
 
 # Normalisation layers can keep a ruined network finite. This many times the loss of guessing is divergence too.
 RUINOUS_LOSS = 100
 
 
 class Loop:
-    def __init__(
-        self, config: ConfigDict, splits: Splits, trainer: Trainer, devices: Devices, journal: Journal
-    ) -> None:
-        self.config, self.splits, self.trainer, self.devices, self.journal = config, splits, trainer, devices, journal
+    def __init__(self, config: ConfigDict, splits: Splits, setup: Setup, devices: Devices, journal: Journal) -> None:
+        self.config, self.splits, self.devices, self.journal = config, splits, devices, journal
+        self.trainer = setup.trainer
         self.workers = count_workers(config.data.workers)
-        predictor = Predictor(trainer.encoder, devices, config.train.microbatch, config.data.inputs)
+        predictor = Predictor(setup.trainer.encoder, setup.method, config, devices)
         self.scorer = Scorer(predictor, splits, config.data.image_size, self.workers)
         self.stop = Stop()
 

@@ -10,7 +10,7 @@ import jax
 from ml_collections import ConfigDict
 
 from con2em_jax import config as configs
-from con2em_jax import console
+from con2em_jax import console, user_code
 from con2em_jax.data import checks, report
 from con2em_jax.data.catalog import BENCHMARKS
 from con2em_jax.data.locate import find_collection
@@ -18,16 +18,16 @@ from con2em_jax.data.prepare import Cache
 from con2em_jax.data.splits import Splits, find_targets, split
 from con2em_jax.errors import DivergedError, UserError
 from con2em_jax.evaluation.summary import summarise
-from con2em_jax.methods import find_method, source_hash
 from con2em_jax.models.weights import load_weights, locate_weights
 from con2em_jax.parallel import hardware, hosts
 from con2em_jax.parallel.devices import Devices
 from con2em_jax.parallel.memory import explain_exhaustion
 from con2em_jax.storage import records
-from con2em_jax.storage.identity import Identity, config_differences, data_differences
+from con2em_jax.storage.identity import Identity, code_hash, config_differences, data_differences
 from con2em_jax.storage.workdir import Workdir
 from con2em_jax.training.journal import Journal
 from con2em_jax.training.loop import Loop
+from con2em_jax.training.requirements import check_method, warn_of_idleness
 from con2em_jax.training.setup import Setup, encoder_shapes
 from con2em_jax.training.step import TrainState
 
@@ -60,6 +60,7 @@ class _Run:
         config, data = self.config, self.config.data
         collection = hosts.together(lambda: find_collection(data.name, data.root, config.trial))
         targets = hosts.together(lambda: find_targets(data.test_domains, collection.domains))
+        hosts.together(lambda: check_method(config, len(collection.domains) - len(targets)))
         hosts.on_lead(self._open)
         splits = hosts.together(
             lambda: split(Cache.of(data).prepare(collection), targets, config.trial, data.group_pattern)
@@ -73,7 +74,7 @@ class _Run:
             state = devices.replicate(hosts.broadcast(lambda: self._start(setup, splits), setup.shapes))
             progress, recorded = hosts.on_lead(lambda: (self.progress, [r["step"] for r in self.workdir.records]))
             with contextlib.closing(Journal(self.workdir, config, splits, int(state.step))) as journal:
-                loop = Loop(config, splits, setup.trainer, devices, journal)
+                loop = Loop(config, splits, setup, devices, journal)
                 try:
                     loop.run(state, progress, max(recorded, default=0))
                 except DivergedError as error:
@@ -97,7 +98,8 @@ class _Run:
             with path.open("rb") as file:
                 self.weights_sha256 = hashlib.file_digest(file, "sha256").hexdigest()
             if not reached:
-                self.pretrained = load_weights(path, encoder_shapes(self.config)[1])
+                own_names = user_code.is_file(self.config.model.backbone)
+                self.pretrained = load_weights(path, encoder_shapes(self.config)[1], own_names=own_names)
         if self.stored and self.weights_sha256 != self.stored.weights_sha256:
             self._refuse([f"model.weights: was {self.stored.config.model.weights!r}, now {name!r}, with other content"])
 
@@ -106,8 +108,7 @@ class _Run:
         if not self.stored:
             return None
         self._refuse(data_differences(self.stored.data, splits.dataset.describe()))
-        if self.stored.method_sha256 != source_hash(find_method(self.config.method.name)):
-            console.warn(f"the code of {self.config.method.name} has changed since this run began.")
+        self.stored.warn_of_other_code(self.config)
         summary = self.workdir.outcome(self.config.train.steps)
         if summary:
             console.note(f"The run in {self.workdir.path} is finished. Raise train.steps to continue it.")
@@ -118,15 +119,17 @@ class _Run:
         hardware.announce_devices()
         console.note(report.headline(splits))
         report.warn_of(checks.check(splits, BENCHMARKS.get(self.config.data.name)))
+        warn_of_idleness(self.config, len(splits.train))
         if found := self.workdir.resume():
             step, items, self.progress = found
             state = setup.restored_state(items)
             console.note(f"Resuming from step {step}.")
         else:
             state = setup.fresh_state(self.pretrained)
-        code = self.stored.method_sha256 if self.stored else source_hash(find_method(self.config.method.name))
-        classes = splits.classes[: splits.num_learned]
-        Identity(self.config, classes, splits.dataset.describe(), self.weights_sha256, code).write(self.workdir.path)
+        code = self.stored.method_sha256 if self.stored else code_hash(self.config)
+        classes, data = splits.classes[: splits.num_learned], splits.dataset.describe()
+        own_predictor = setup.method.predict is not None
+        Identity(self.config, classes, data, self.weights_sha256, code, own_predictor).write(self.workdir.path)
         return state
 
     def _finish(self, splits: Splits) -> dict[str, Any]:

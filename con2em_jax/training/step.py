@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from con2em_jax.evaluation import predictor
-from con2em_jax.methods.contract import Batch, Learned, Metrics, Params, Parts, Rule
-from con2em_jax.models.affine import Affine
+from con2em_jax.methods.contract import Batch, Learned, Metrics, Params, Rule
+from con2em_jax.methods.parts import Parts
+from con2em_jax.models.affine import init_affine
+from con2em_jax.models.precision import widen
 from con2em_jax.parallel import devices
 
 # The random streams. A key is the root key folded with its stream, then with the step.
@@ -42,6 +45,7 @@ class Trainer:
       augment: `(image, key) →` the encoder's input, for one example.
       batch_size: B, for each domain and over all devices.
       microbatch: the most images that a device encodes at once; 0 for no bound.
+      num_channels: of what `augment` gives.
     """
 
     method: Callable[..., Rule]
@@ -52,16 +56,17 @@ class Trainer:
     num_features: int
     batch_size: int
     microbatch: int = 0
+    num_channels: int = 3
 
     def init(self, encoder_variables: Mapping[str, Any], key: jax.Array, settings: dict[str, Any]) -> TrainState:
         """The state before the first update.
 
         `settings` holds "learning_rate", "weight_decay", "dropout", and the method's numbers under "method".
         """
-        head = Affine(self.num_classes).init(jax.random.fold_in(key, HEAD), jnp.zeros((1, self.num_features)))
-        params = {"encoder": encoder_variables["params"], "head": head["params"]}
+        head = init_affine(jax.random.fold_in(key, HEAD), self.num_features, self.num_classes)
+        params = {"encoder": encoder_variables.get("params", {}), "head": head}
         stats = {name: value for name, value in encoder_variables.items() if name != "params"}
-        state = TrainState(jnp.zeros((), jnp.int32), Learned(params, (), ()), stats, key, settings)
+        state = TrainState(jnp.zeros((), jnp.int32), Learned(params, {}, ()), stats, key, settings)
         return state._replace(learned=self._rule(state).init(params, jax.random.fold_in(key, METHOD)))
 
     def step(self, state: TrainState, share: tuple[jax.Array, jax.Array]) -> tuple[TrainState, Metrics]:
@@ -88,24 +93,26 @@ class Trainer:
             num_domains=self.num_domains,
             num_classes=self.num_classes,
             num_features=self.num_features,
+            num_channels=self.num_channels,
             learning_rate=state.settings["learning_rate"],
             weight_decay=state.settings["weight_decay"],
-            encode=functools.partial(self._encode, state),
-            classify=predictor.classify,
-            grad=devices.value_and_grad,
+            features=functools.partial(self._features, state),
+            dropout=functools.partial(_dropout, state),
         )
         return self.method(parts, **state.settings["method"])
 
-    def _encode(self, state: TrainState, params: Params, images: jax.Array, repeat: int = 0) -> jax.Array:
-        """`Parts.encode`: this device's images [N, b, H, W, C] → the whole batch's features [N, B, F]."""
-        encode = functools.partial(predictor.encode, self.encoder, {"params": params, "stats": state.stats})
-        features = in_microbatches(encode, images.reshape(-1, *images.shape[2:]), self.microbatch)
-        features = features.astype(jnp.promote_types(features.dtype, jnp.float32))
-        features = devices.gather(features.reshape(*images.shape[:2], -1), self.batch_size, axis=1)
+    def _features(self, state: TrainState, params: Params, batch: Batch, after_stage: Any = None) -> jax.Array:
+        """`Parts.features`. The encoder sees one flat batch, and the method sees domains."""
 
-        keep = 1 - state.settings["dropout"]
-        kept = jax.random.bernoulli(jax.random.fold_in(_key(state, DROPOUT), repeat), keep, features.shape)
-        return jnp.where(kept, features / keep, 0)
+        def by_domain(x: jax.Array) -> jax.Array:
+            return x.reshape(*batch.images.shape[:2], *x.shape[1:])
+
+        options: dict[str, Any] = {}
+        if after_stage:
+            options["after_stage"] = lambda stage, x: after_stage(stage, by_domain(x)).reshape(x.shape)
+        encode = functools.partial(predictor.encode, self.encoder, {"params": params, "stats": state.stats}, **options)
+        features = in_microbatches(encode, batch.images.reshape(-1, *batch.images.shape[2:]), self.microbatch)
+        return batch.whole(by_domain(widen(features)))
 
 
 def in_microbatches(encode: Callable[[jax.Array], jax.Array], images: jax.Array, limit: int) -> jax.Array:
@@ -121,6 +128,12 @@ def in_microbatches(encode: Callable[[jax.Array], jax.Array], images: jax.Array,
     stacked = jnp.pad(images, padding, mode="edge").reshape(pieces, -1, *images.shape[1:])
     features = jax.lax.map(jax.checkpoint(encode, prevent_cse=False), stacked)
     return features.reshape(-1, features.shape[-1])[: len(images)]
+
+
+def _dropout(state: TrainState, features: jax.Array, repeat: ArrayLike) -> jax.Array:
+    keep = 1 - state.settings["dropout"]
+    kept = jax.random.bernoulli(jax.random.fold_in(_key(state, DROPOUT), repeat), keep, features.shape)
+    return jnp.where(kept, features / keep, 0)
 
 
 def _key(state: TrainState, stream: int) -> jax.Array:

@@ -1,0 +1,42 @@
+"""CORAL: match the domains' feature means and covariances.
+
+Sun and Saenko, Deep CORAL: Correlation Alignment for Deep Domain Adaptation, arXiv 1607.01719.
+
+L = R̄ + γ · mean over pairs of (‖μ_a − μ_b‖²/F + ‖Σ_a − Σ_b‖²/F²), with unbiased covariances.
+"""
+
+from typing import Any
+
+import jax
+
+from con2em_jax.methods.contract import Batch, Method, Params, Rule
+from con2em_jax.methods.kernels import gram, mean_discrepancy
+from con2em_jax.methods.parts import Parts, cross_entropy, minimise
+from con2em_jax.settings import Setting, at_least
+
+
+def coral_penalty(z: jax.Array) -> jax.Array:
+    """For features [N, B, F]. ⟨Σ_a, Σ_b⟩ is a sum of squared inner products, so no F × F matrix is needed."""
+    _, size, width = z.shape
+    means = z.mean(axis=1, keepdims=True)
+    mean_products = gram(means - means.mean(axis=0))[:, 0, :, 0]
+    covariance_products = (gram(z - means) ** 2).sum(axis=(1, 3)) / (size - 1) ** 2
+    return mean_discrepancy(mean_products) / width + mean_discrepancy(covariance_products) / width**2
+
+
+def coral(parts: Parts, gamma: jax.Array) -> Rule:
+    def loss(params: Params, state: Any, batch: Batch, draws: Any) -> Any:
+        z = parts.encode(params, batch)
+        risk, penalty = cross_entropy(parts.classify(params, z), batch.labels).mean(), coral_penalty(z)
+        return risk + gamma * penalty, (state, {"risk": risk, "penalty": penalty})
+
+    return minimise(parts, loss)
+
+
+METHOD = Method(
+    "CORAL",
+    coral,
+    {"gamma": Setting(1.0, at_least(0), search=lambda rng: 10 ** rng.uniform(-1, 1))},
+    min_batch_size=2,
+    compares_domains=True,
+)

@@ -1,0 +1,55 @@
+"""Fishr: match the domains' variances of the head's per-example gradients.
+
+Ramé, Dancette and Cord, Fishr: Invariant Gradient Variances for Out-of-Distribution Generalization, arXiv 2109.02934.
+
+Each domain's variance v_d enters a running mean a_d ← γ·a_d + (1 − γ)·v_d. After a warm-up on R̄, Adam restarts, and
+L = R̄ + λ · the mean over entries of Var_d (a_d / (1 − γ)).
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from con2em_jax.methods.contract import Batch, Method, Params, Rule
+from con2em_jax.methods.parts import Parts, cross_entropy, minimise
+from con2em_jax.settings import FRACTION, Setting, at_least
+
+
+def gradient_variances(errors: jax.Array, z: jax.Array) -> jax.Array:
+    """Of g = (p − y) ⊗ [z; 1] over the examples, as E g² − (E g)²: [N, B, K] and [N, B, F] → [N, K, F + 1]."""
+    inputs = jnp.concatenate([z, jnp.ones_like(z[..., :1])], axis=-1)
+
+    def moment(power: int) -> jax.Array:
+        return jnp.einsum("dik,dif->dkf", errors**power, inputs**power, precision="highest") / z.shape[1]
+
+    return moment(2) - moment(1) ** 2
+
+
+def fishr(parts: Parts, lam: jax.Array, gamma: jax.Array, warmup: jax.Array) -> Rule:
+    def init(key: jax.Array) -> tuple[Params, Any]:
+        return {}, {"variances": jnp.zeros((parts.num_domains, parts.num_classes, parts.num_features + 1))}
+
+    def loss(params: Params, state: Any, batch: Batch, draws: Any) -> Any:
+        z = parts.encode(params, batch)
+        logits = parts.classify(params, z)
+        errors = jax.nn.softmax(logits) - jax.nn.one_hot(batch.labels, parts.num_classes)
+        running = gamma * state["variances"] + (1 - gamma) * gradient_variances(errors, z)
+        risk, penalty = cross_entropy(logits, batch.labels).mean(), (running / (1 - gamma)).var(axis=0).mean()
+        total = risk + jnp.where(batch.step < warmup, 0, lam) * penalty
+        return total, ({"variances": running}, {"risk": risk, "penalty": penalty})
+
+    return minimise(parts, loss, init=init, restart=warmup)
+
+
+METHOD = Method(
+    "Fishr",
+    fishr,
+    {
+        "lam": Setting(1000.0, at_least(0), search=lambda rng: 10 ** rng.uniform(1, 4)),
+        "gamma": Setting(0.95, FRACTION, search=lambda rng: rng.uniform(0.9, 0.99)),
+        "warmup": Setting(1500, at_least(0), search=lambda rng: int(rng.uniform(0, 5000))),
+    },
+    min_batch_size=2,
+    compares_domains=True,
+)

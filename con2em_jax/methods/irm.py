@@ -1,0 +1,39 @@
+"""Invariant risk minimisation: no domain should gain from rescaling the logits.
+
+Arjovsky, Bottou, Gulrajani and Lopez-Paz, Invariant Risk Minimization, arXiv 1907.02893.
+
+Let s = ∂ℓ(w·o)/∂w at w = 1. A domain's penalty is the mean s of its even places times that of its odd ones, an
+unbiased estimate of the squared slope. L = R̄ + λ · mean penalty, with λ = 1 in the warm-up; then Adam restarts.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from con2em_jax.methods.contract import Batch, Method, Params, Rule
+from con2em_jax.methods.parts import Parts, cross_entropy, minimise
+from con2em_jax.settings import Setting, at_least
+
+
+def irm(parts: Parts, lam: jax.Array, warmup: jax.Array) -> Rule:
+    def loss(params: Params, state: Any, batch: Batch, draws: Any) -> Any:
+        logits = parts.classify(params, parts.encode(params, batch))
+        errors = jax.nn.softmax(logits) - jax.nn.one_hot(batch.labels, parts.num_classes)
+        slopes = (errors * logits).sum(axis=-1)
+        penalty = (slopes[:, 0::2].mean(axis=1) * slopes[:, 1::2].mean(axis=1)).mean()
+        risk = cross_entropy(logits, batch.labels).mean()
+        return risk + jnp.where(batch.step < warmup, 1, lam) * penalty, (state, {"risk": risk, "penalty": penalty})
+
+    return minimise(parts, loss, restart=warmup)
+
+
+METHOD = Method(
+    "IRM",
+    irm,
+    {
+        "lam": Setting(100.0, at_least(0), search=lambda rng: 10 ** rng.uniform(-1, 5)),
+        "warmup": Setting(500, at_least(0), search=lambda rng: int(10 ** rng.uniform(0, 4))),
+    },
+    min_batch_size=2,
+)

@@ -1,0 +1,123 @@
+"""The pieces that methods are built from. Most give a loss to `minimise`; the others write their own `Rule`."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from con2em_jax.methods.contract import Batch, Learned, Metrics, Params, Rule
+from con2em_jax.models.affine import affine
+from con2em_jax.parallel import devices
+
+
+def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """ℓ of each example: [..., K] and [...] → [...]."""
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What a method is handed: the problem's sizes, the network, gradients and the protocol's optimizer.
+
+    Attributes:
+      features: `(params, batch) →` the encoder's output for the whole batch, [N, B, F]. A function passed as
+        `after_stage=` replaces each stage's output: `(stage, x [N, b, H, W, C]) → x`.
+      dropout: `(features, repeat) → features`. Each `repeat` = 0, 1, … has its own mask in each step.
+    """
+
+    num_domains: int
+    num_classes: int
+    num_features: int
+    num_channels: int
+    learning_rate: jax.Array
+    weight_decay: jax.Array
+    features: Callable[..., jax.Array]
+    dropout: Callable[[jax.Array, ArrayLike], jax.Array]
+
+    def encode(self, params: Params, batch: Batch, repeat: ArrayLike = 0, **options: Any) -> jax.Array:
+        """z = f(x), after dropout: [N, B, F]. Give each further pass of a step its own `repeat`."""
+        return self.dropout(self.features(params, batch, **options), repeat)
+
+    def classify(self, params: Params, features: jax.Array) -> jax.Array:
+        """The logits h(z): [..., F] → [..., K]."""
+        return affine(params["head"], features)
+
+    def losses(self, params: Params, batch: Batch, repeat: ArrayLike = 0, **options: Any) -> jax.Array:
+        """The cross-entropy ℓ of each example: [N, B]."""
+        return cross_entropy(self.classify(params, self.encode(params, batch, repeat, **options)), batch.labels)
+
+    def risk(self, params: Params, batch: Batch, repeat: ArrayLike = 0) -> jax.Array:
+        """R̄, the mean of the `losses`."""
+        return self.losses(params, batch, repeat).mean()
+
+    def grad(self, loss: Callable[..., Any], *, of: Collection[str] = (), has_aux: bool = False) -> Callable[..., Any]:
+        """As `jax.value_and_grad(loss)`, for the whole batch, and for the entries `of` the parameters or for all."""
+
+        def value_and_grad(params: Params, *args: Any) -> Any:
+            chosen = {name: params[name] for name in of or params}
+            return devices.value_and_grad(lambda chosen: loss(params | chosen, *args), has_aux)(chosen)
+
+        return value_and_grad
+
+    def start(self, params: Params, state: Any = ()) -> Learned:
+        """These parameters before any update."""
+        optimizer = _adam(self.learning_rate, self.weight_decay)
+        return Learned(params, {name: optimizer.init(entry) for name, entry in params.items()}, state)
+
+    def descend(self, learned: Learned, gradients: Params, **options: Any) -> Learned:
+        """One Adam step on each entry of the parameters that has a gradient. The others and their moments rest.
+
+        `options` may replace `learning_rate`, `weight_decay`, `b1` and `b2`.
+        """
+        optimizer = _adam(**{"learning_rate": self.learning_rate, "weight_decay": self.weight_decay} | options)
+        params, opt_state = dict(learned.params), dict(learned.opt_state)
+        for name, gradient in gradients.items():
+            updates, opt_state[name] = optimizer.update(gradient, opt_state[name], params[name])
+            params[name] = optax.apply_updates(params[name], updates)
+        return learned._replace(params=params, opt_state=opt_state)
+
+
+def minimise(
+    parts: Parts,
+    loss: Callable[[Params, Any, Batch, Any], tuple[jax.Array, tuple[Any, Metrics]]],
+    *,
+    init: Callable[[jax.Array], tuple[Params, Any]] = lambda key: ({}, ()),
+    draw: Callable[[jax.Array, Batch], Any] = lambda key, batch: (),
+    restart: jax.Array | None = None,
+    later_rate: jax.Array | None = None,
+) -> Rule:
+    """The rule that takes one Adam step on a loss.
+
+    Args:
+      parts: as handed to the method.
+      loss: `(params, state, batch, draws) → loss, (state, metrics)`.
+      init: `key →` the parameters that the method adds, and its first state.
+      draw: `(key, batch) → draws`.
+      restart: a step before which Adam's moments and counter return to zero.
+      later_rate: the learning rate from `restart` on.
+    """
+
+    def start(params: Params, key: jax.Array) -> Learned:
+        added, state = init(key)
+        return parts.start(params | added, state)
+
+    def update(learned: Learned, batch: Batch, draws: Any) -> tuple[Learned, Metrics]:
+        value_and_grad, rate = parts.grad(loss, has_aux=True), parts.learning_rate
+        (value, (state, metrics)), gradients = value_and_grad(learned.params, learned.state, batch, draws)
+        if restart is not None:
+            opt_state = jax.tree.map(lambda x: jnp.where(batch.step == restart, 0, x), learned.opt_state)
+            learned = learned._replace(opt_state=opt_state)
+            if later_rate is not None:
+                rate = jnp.where(batch.step < restart, rate, later_rate)
+        return parts.descend(learned._replace(state=state), gradients, learning_rate=rate), {"loss": value, **metrics}
+
+    return Rule(start, update, draw)
+
+
+def _adam(learning_rate: Any, weight_decay: Any, **betas: Any) -> optax.GradientTransformation:
+    """The protocol's Adam. Its weight decay is coupled: it joins the gradient before the moments."""
+    return optax.chain(optax.add_decayed_weights(weight_decay), optax.adam(learning_rate, **betas))

@@ -1,0 +1,35 @@
+"""Variance risk extrapolation: make the domains' risks equal.
+
+Krueger et al., Out-of-Distribution Generalization via Risk Extrapolation, arXiv 2003.00688.
+
+L = R̄ + λ · Var_d R_d, with λ = 1 in the warm-up; then Adam restarts.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from con2em_jax.methods.contract import Batch, Method, Params, Rule
+from con2em_jax.methods.parts import Parts, minimise
+from con2em_jax.settings import Setting, at_least
+
+
+def vrex(parts: Parts, lam: jax.Array, warmup: jax.Array) -> Rule:
+    def loss(params: Params, state: Any, batch: Batch, draws: Any) -> Any:
+        risks = parts.losses(params, batch).mean(axis=1)
+        risk, penalty = risks.mean(), risks.var()
+        return risk + jnp.where(batch.step < warmup, 1, lam) * penalty, (state, {"risk": risk, "penalty": penalty})
+
+    return minimise(parts, loss, restart=warmup)
+
+
+METHOD = Method(
+    "VREx",
+    vrex,
+    {
+        "lam": Setting(10.0, at_least(0), search=lambda rng: 10 ** rng.uniform(-1, 5)),
+        "warmup": Setting(500, at_least(0), search=lambda rng: int(10 ** rng.uniform(0, 4))),
+    },
+    compares_domains=True,
+)

@@ -1,0 +1,44 @@
+"""Whether a method can work with a run's settings, said before any slow work."""
+
+import inspect
+
+from ml_collections import ConfigDict
+
+from con2em_jax import console
+from con2em_jax.errors import UserError
+from con2em_jax.methods import find_method
+from con2em_jax.models.encoders import create_encoder
+
+
+def check_method(config: ConfigDict, num_sources: int) -> None:
+    method, train = find_method(config.method.name), config.train
+    if num_sources < method.min_domains:
+        raise UserError(
+            f"{method.title} needs at least {method.min_domains} source domains, and this run has {num_sources}."
+            " Hold out fewer in data.test_domains, or choose another method."
+        )
+    if train.batch_size < method.min_batch_size:
+        raise UserError(f"{method.title} needs a train.batch_size of at least {method.min_batch_size}. Raise it.")
+    if train.microbatch and not method.microbatches:
+        raise UserError(
+            f"{method.title} works on a whole batch's images at once, so it takes no train.microbatch."
+            " Set that to 0, and lower train.batch_size if memory is short."
+        )
+    encoder = create_encoder(config.model.backbone, config.model.dtype)
+    if method.needs_stages and "after_stage" not in inspect.signature(encoder.__call__).parameters:
+        raise UserError(
+            f"{method.title} works between an encoder's stages, and {config.model.backbone} shows none. Give its"
+            " __call__ an argument after_stage, as docs/add_a_method.md says, or choose another method."
+        )
+
+
+def warn_of_idleness(config: ConfigDict, num_sources: int) -> None:
+    """Warns where a method would run under its name without doing its work."""
+    method, warmup = find_method(config.method.name), config.method.get("warmup", 0)
+    if method.compares_domains and num_sources == 1:
+        console.warn(f"{method.title} works across domains, so with one source domain it does what ERM does.")
+    if config.train.steps - 1 < warmup:
+        console.warn(
+            f"this run of {config.train.steps} steps never leaves {method.title}'s warm-up of {warmup:g}."
+            " Lower method.warmup, or raise train.steps."
+        )

@@ -1,0 +1,79 @@
+"""Drives the real step on toy problems, without a run around it."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from con2em_jax.methods import find_method
+from con2em_jax.models.affine import Affine
+from con2em_jax.parallel.devices import Devices
+from con2em_jax.training.step import Trainer
+
+KEY = np.array([0, 1], np.uint32)
+
+
+class Perceptron(nn.Module):
+    """The encoder of the reference trajectories."""
+
+    @nn.compact
+    def __call__(self, x):
+        return Affine(6, name="out")(jnp.tanh(Affine(8, name="hidden")(x)))
+
+
+def widened(tree):
+    return jax.tree.map(lambda x: np.asarray(x, float if np.asarray(x).dtype.kind == "f" else None), tree)
+
+
+def toy_trainer(name, batch_size, *, domains=3, noise=0.0, draws=None, method=None, **settings):
+    """A trainer of the `Perceptron`, and a float64 state. `draws`, stacked by step, replace the method's own."""
+    own = {key: setting.default for key, setting in find_method(name).settings.items()} | (method or {})
+    numbers = {key: float(value) for key, value in own.items() if isinstance(value, float) or key == "warmup"}
+    build = functools.partial(find_method(name).build, **{key: own[key] for key in own.keys() - numbers})
+
+    def with_draws(parts, **numbers):
+        def draw(key, batch):
+            return jax.tree.map(lambda x: jnp.asarray(x)[batch.step], draws)
+
+        return build(parts, **numbers)._replace(draw=draw)
+
+    def augment(x, key):
+        return x + noise * jax.random.normal(key, x.shape) if noise else x
+
+    trainer = Trainer(build if draws is None else with_draws, Perceptron(), augment, domains, 4, 6, batch_size)
+    settings = {"learning_rate": 0.01, "weight_decay": 0.01, "dropout": 0.0, **settings, "method": numbers}
+    encoder = jax.eval_shape(Perceptron().init, KEY, np.zeros((1, 5)))
+    return trainer, random_start(jax.eval_shape(trainer.init, encoder, KEY, settings), settings)
+
+
+def random_start(shapes, settings):
+    """Random parameters, and all else zero. Compiling each method's `init` would double the tests' time."""
+    rng, state = np.random.default_rng(0), widened(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes))
+    params = jax.tree.map(lambda x: rng.uniform(-0.4, 0.4, x.shape), state.learned.params)
+    return state._replace(learned=state.learned._replace(params=params), key=KEY, settings=widened(settings))
+
+
+def toy_batches(batch_size, steps=4, domains=3):
+    rng, shape = np.random.default_rng(0), (domains, batch_size)
+    return [(rng.normal(size=(*shape, 5)), rng.integers(4, size=shape)) for _ in range(steps)]
+
+
+class Stepper:
+    def __init__(self, trainer, num_devices):
+        self.devices = Devices(tuple(jax.devices()[:num_devices]))
+        self.update = self.devices.pmap(trainer.step, donate=True)
+
+    def __call__(self, state, batches):
+        """The last state, on the devices, and for each step what was learned and the metrics."""
+        state, history = self.devices.replicate(state), []
+        for batch in batches:
+            shares = tuple(np.swapaxes(x[:, self.devices.places(x.shape[1])], 0, 1) for x in batch)
+            state, metrics = self.update(state, self.devices.distribute(shares))
+            history.append(jax.tree.map(np.array, (state.learned, metrics)))
+        return state, history
+
+
+def take_steps(trainer, state, batches, num_devices=1):
+    return Stepper(trainer, num_devices)(state, batches)

@@ -1,0 +1,238 @@
+"""What the reference trajectories don't cover, against the definitions written out in NumPy."""
+
+import dataclasses
+import itertools
+
+import jax
+import jax.flatten_util
+import numpy as np
+import pytest
+import scipy.special
+
+from con2em_jax import load_config
+from con2em_jax.config import validate
+from con2em_jax.evaluation.predictor import PADDING, Predictor
+from con2em_jax.methods import arm, eqrm, find_method, mixstyle, pgrad, tcri
+from con2em_jax.methods.contract import Batch, Query
+from con2em_jax.methods.parts import Parts
+from con2em_jax.parallel.devices import Devices, gather
+from con2em_jax.training.setup import Setup, encoder_shapes
+from tests import toys
+from tests.stepping import KEY, Stepper, take_steps, toy_batches, toy_trainer, widened
+
+
+@pytest.fixture(autouse=True)
+def in_float64():
+    with jax.enable_x64():
+        yield
+
+
+def flat(params):
+    return np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(params)])
+
+
+def risk(params, x, y):
+    def layer(own, x):
+        return x @ own["kernel"] + own["bias"]
+
+    logits = layer(
+        params["head"], layer(params["encoder"]["out"], jax.numpy.tanh(layer(params["encoder"]["hidden"], x)))
+    )
+    return -jax.nn.log_softmax(logits)[np.arange(len(y)), y].mean()
+
+
+def gradient(params, x, y):
+    return jax.device_get(_gradient(params, x, y))
+
+
+_gradient = jax.jit(jax.grad(risk))
+
+
+def test_dann_gives_the_discriminator_k_steps_in_k_plus_1():
+    trainer, start = toy_trainer("dann", 4, method={"disc_steps": 3, "disc_width": 5, "disc_dropout": 0.5})
+    learned = [start.learned] + [learned for learned, _ in take_steps(trainer, start, toy_batches(4, 8))[1]]
+    moved = [
+        {name for name in old.params if (flat(old.params[name]) != flat(new.params[name])).any()}
+        for old, new in itertools.pairwise(learned)
+    ]
+    assert moved == [{"encoder", "head"} if step in (2, 6) else {"discriminator"} for step in range(8)]
+    counts = {name: state[1][0].count for name, state in learned[-1].opt_state.items()}
+    assert counts == {"encoder": 2, "head": 2, "discriminator": 6}
+
+
+@pytest.mark.parametrize(("order", "pairs"), [([3, 0, 4, 2, 1], [(3, 2), (0, 1), (4, 2)]), ([1, 0], [(1, 0)])])
+def test_mldg_with_two_meta_test_domains_or_as_many_as_leave_a_pair(order, pairs):
+    trainer, start = toy_trainer("mldg", 4, domains=len(order), draws=np.array([order]), method={"beta": 0.7})
+    [(x, y)], theta, total = toy_batches(4, 1, len(order)), start.learned.params, 0
+    for a, b in pairs:
+        first = gradient(theta, x[a], y[a])
+        adapted = jax.tree.map(lambda p, g: p - 0.01 * (g + 0.01 * p) / (abs(g + 0.01 * p) + 1e-8), theta, first)
+        total += (flat(first) + 0.7 * flat(gradient(adapted, x[b], y[b]))) / len(order)
+    [(learned, _)] = take_steps(trainer, start, [(x, y)])[1]
+    moment = flat({name: state[1][0].mu for name, state in learned.opt_state.items()})
+    toys.assert_close(moment, 0.1 * (total + 0.01 * flat(theta)), 1e-12)
+
+
+def test_pgrad_with_a_batch_that_three_does_not_divide():
+    orders = np.array([[0, 1], [1, 0], [1, 0]])
+    trainer, start = toy_trainer("pgrad", 8, domains=2, draws=orders[None])
+    [(x, y)], phi = toy_batches(8, 1, 2), start.learned.params
+    unflatten, path, m, v = jax.flatten_util.ravel_pytree(phi)[1], [flat(phi)], 0, 0
+    visits = [(d, third) for order, third in zip(orders, np.s_[:2, 2:5, 5:], strict=True) for d in order]
+    for t, (d, third) in enumerate(visits, 1):
+        g = flat(gradient(unflatten(path[-1]), x[d, third], y[d, third]))
+        m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g**2
+        path.append(path[-1] - 0.01 * m / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.999**t)) + 1e-8))
+    _, singular, directions = np.linalg.svd(path - np.mean(path, axis=0), full_matrices=False)
+    back, values = path[0] - path[-1], singular[:4] ** 2
+    principal = (
+        (values * np.sign(directions[:4] @ back)) @ directions[:4] * np.linalg.norm(back) / np.linalg.norm(values)
+    )
+
+    [(learned, _)] = take_steps(trainer, start, [(x, y)], 2)[1]
+    toys.assert_close(flat(learned.params), path[0] - 0.1 * (principal + 0.01 * path[0]), 1e-9)
+
+
+def test_pgrad_stays_finite_on_a_trajectory_that_stands_still_or_is_straight():
+    principal = jax.jit(pgrad.principal_gradient)
+    toys.assert_identical(np.asarray(principal(np.zeros((3, 2), np.float32))), np.zeros(2, np.float32))
+    np.testing.assert_allclose(principal(np.float32([[1, 2], [2, 4], [3, 6]]) * 1e-12), [-3e-12, -6e-12], rtol=1e-3)
+
+
+def test_eqrms_quantile_is_one_and_equal_risks_are_guarded():
+    risks, both = np.array([0.3, 1.0, 0.5]), jax.jit(jax.value_and_grad(eqrm.quantile))
+    bandwidth = 1.06 * 3**-0.2 * risks.std(ddof=1)
+    assert scipy.special.ndtr((both(risks, 0.9)[0] - risks) / bandwidth).mean() == pytest.approx(0.9, abs=1e-9)
+    for dtype in (np.float32, np.float64):
+        value, slopes = both(np.full(3, 0.7, dtype), dtype(0.75))
+        np.testing.assert_allclose([value, *slopes], [0.7, 1 / 3, 1 / 3, 1 / 3], rtol=1e-6)
+
+
+def test_eqrm_with_a_fractional_warm_up_switches_its_loss_and_keeps_its_optimizer():
+    trainer, start = toy_trainer("eqrm", 4, method={"warmup": 1.5})
+    history = take_steps(trainer, start, toy_batches(4))[1]
+    assert [metrics["loss"] == metrics["risk"] for _, metrics in history] == [True, True, False, False]
+    assert history[-1][0].opt_state["head"][1][0].count == 4
+    assert abs(flat(history[3][0].params) - flat(history[2][0].params)).max() > 1e-3  # the later rate is 1e-6
+
+
+def test_tcris_score_of_a_pair_and_of_classes_without_distances():
+    a, b = np.random.default_rng(0).normal(size=(2, 6, 3))
+    a[4], b[4] = a[3], b[3]  # one image drawn twice
+    labels = np.array([7, 1, 7, 4, 4, 0])
+    value, slopes = jax.jit(jax.value_and_grad(tcri.conditional_hsic))(a, b, labels)
+    assert value == pytest.approx((1 - np.exp(-0.5)) ** 2 / (6 * 4))
+    toys.assert_close(slopes, np.zeros_like(a), 1e-12)
+
+
+def test_mixstyle_blends_statistics_and_passes_no_gradient_through_them():
+    rng, devices = np.random.default_rng(0), Devices(tuple(jax.devices()))
+    x, draws = (
+        rng.normal(1, 2, (2, 3, 4, 5, 6)),
+        mixstyle.Draws(rng.uniform(size=(2, 3)), rng.permutation(6).reshape(2, 3)),
+    )
+
+    def mixed(_, share):
+        def mix(share):
+            return mixstyle.mix_styles(share, Batch(share, np.zeros((2, 3)), 0), draws)
+
+        return [gather(y, 3, axis=1) for y in (mix(share), jax.grad(lambda share: mix(share).sum())(share))]
+
+    found, slopes = devices.pmap(mixed)(0, np.swapaxes(x[:, devices.places(3)], 0, 1))
+    x, lam, partner = x.reshape(6, 4, 5, 6), draws.lam.reshape(6, 1, 1, 1), draws.partner.ravel()
+    mean, std = x.mean(axis=(1, 2), keepdims=True), np.sqrt(x.var(axis=(1, 2), ddof=1, keepdims=True) + 1e-6)
+    new_mean, new_std = (lam * own + (1 - lam) * own[partner] for own in (mean, std))
+    toys.assert_close(found.reshape(x.shape), (x - mean) / std * new_std + new_mean, 1e-12)
+    toys.assert_close(slopes.reshape(x.shape), np.broadcast_to(new_std / std, x.shape), 1e-12)
+
+
+@pytest.mark.parametrize("cross_domain", [False, True])
+def test_mixstyles_draws(cross_domain):
+    parts = Parts(3, 2, 4, 3, 0.1, 0.0, features=None, dropout=None)
+    rule = mixstyle.mixstyle(parts, alpha=1.0, probability=0.25, stages=400, cross_domain=cross_domain)
+    lam, partner = jax.device_get(jax.jit(rule.draw)(KEY, Batch(None, np.zeros((3, 5)), 0)))
+    assert (np.sort(partner.reshape(400, -1)) == np.arange(15)).all()
+    assert len(np.unique(partner, axis=0)) > 50
+    active = (lam < 1).reshape(400, -1)
+    assert active.mean() == pytest.approx(0.25, abs=0.06)
+    assert (active == np.take_along_axis(active, partner.reshape(400, -1), axis=1)).all()
+    if cross_domain:
+        assert np.isin(partner[:, 2, :2], [3, 4]).all()  # the last domain's first half, and the first one's second
+        assert np.isin(partner[:, 0, 3:], [10, 11]).all()
+    else:
+        assert (active.all(axis=1) == active.any(axis=1)).all()
+
+
+def test_mixstyle_acts_after_a_resnets_first_three_stages(monkeypatch):
+    widths, settings = [], {"data.image_size": 16, "train.batch_size": 2, "model.weights": "none"}
+    monkeypatch.setattr(mixstyle, "mix_styles", lambda x, batch, draws: widths.append(x.shape) or x)
+    setup = Setup(load_config("pacs_cpu:mixstyle", settings), 3, 7)
+    batch = np.zeros((1, 3, 2, 16, 16, 3), np.uint8), np.zeros((1, 3, 2), np.int32)
+    jax.eval_shape(Stepper(setup.trainer, 1).update, setup.shapes(), batch)
+    assert widths == [(3, 2, 4, 4, 64), (3, 2, 2, 2, 128), (3, 2, 1, 1, 256)]
+
+
+def context_maps(layers, x, running=None):
+    """ARM's c(x) for [n, H, W, C], and the mean and unbiased variance that each batch norm saw."""
+    seen = {}
+    for name, layer in layers.items():
+        windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (2, 2), (2, 2), (0, 0)]), (5, 5), (1, 2))
+        x = np.einsum("nhwcij,ijco->nhwo", windows, layer["kernel"], optimize=True) + layer["bias"]
+        if name != "2":
+            seen[name] = {"mean": x.mean(axis=(0, 1, 2)), "var": x.var(axis=(0, 1, 2), ddof=1)}
+            stats = running[name] if running else seen[name] | {"var": x.var(axis=(0, 1, 2))}
+            x = np.maximum((x - stats["mean"]) / np.sqrt(stats["var"] + 1e-5), 0)
+    return x, seen
+
+
+def test_arm_appends_each_groups_mean_context_in_training_and_in_prediction():
+    setup = Setup(
+        validate(toys.config("unused", {**toys.TINY, "train.microbatch": 0, "model.dropout": 0}, "arm")), 2, 3
+    )
+    trainer = dataclasses.replace(setup.trainer, augment=lambda image, key: image)
+    start, rng = widened(setup.fresh_state(None)), np.random.default_rng(0)
+    images, labels, params = rng.normal(size=(6, 8, 8, 3)), rng.integers(3, size=6), start.learned.params
+
+    def with_context(maps, groups):
+        means = np.concatenate([np.broadcast_to(maps[group].mean(axis=0), maps[group].shape) for group in groups])
+        return np.concatenate([images[: len(means)], means], axis=-1)
+
+    def encode(x):
+        return trainer.encoder.apply({"params": params["encoder"], **start.stats}, x)
+
+    def logits(x):
+        return np.asarray(jax.jit(encode)(x)) @ params["head"]["kernel"] + params["head"]["bias"]
+
+    [(learned, metrics)] = take_steps(trainer, start, [(images.reshape(2, 3, 8, 8, 3), labels.reshape(2, 3))], 2)[1]
+    maps, seen = context_maps(params["context"], images)
+    expected = -scipy.special.log_softmax(logits(with_context(maps, np.s_[:3, 3:])), axis=1)[range(6), labels].mean()
+    assert metrics["loss"] == pytest.approx(expected, abs=1e-9)
+    toys.assert_identical(learned.params["context"], params["context"])
+    running = learned.params["context_stats"]
+    toys.assert_close(
+        running, jax.tree.map(lambda old, new: 0.9 * old + 0.1 * new, params["context_stats"], seen), 1e-9
+    )
+
+    predict = jax.jit(lambda real: arm.predict(params | {"context_stats": running}, Query(images, real, encode, 2)))
+    maps, _ = context_maps(params["context"], images, running)
+    for count, groups in [(4, np.s_[:2, 2:4]), (5, [np.s_[:5]])]:
+        toys.assert_close(predict(np.arange(6) < count)[:count], logits(with_context(maps, groups)), 1e-9)
+
+
+def test_arms_fourth_channel_starts_as_a_copy_of_the_first():
+    config, rng = load_config("pacs_cpu:arm", {"data.image_size": 8}), np.random.default_rng(0)
+    pretrained = jax.tree.map(lambda x: rng.random(x.shape, np.float32), encoder_shapes(config)[1])
+    encoder = Setup(config, 3, 7).fresh_state(pretrained).learned.params["encoder"]
+    pretrained["params"]["stem"]["kernel"] = pretrained["params"]["stem"]["kernel"][:, :, [0, 1, 2, 0]]
+    toys.assert_identical(encoder, pretrained["params"])
+
+
+@pytest.mark.parametrize("num_devices", [1, 3])
+def test_arm_is_tested_on_shuffled_queries_of_64_from_one_domain(num_devices):
+    devices = Devices(tuple(jax.devices()[:num_devices]))
+    order = Predictor(None, find_method("arm"), load_config("digits"), devices).arrange([70, 3, 64])
+    queries = [query[query != PADDING] for query in order.reshape(-1, 64)[:4]]
+    assert [len(query) for query in queries] == [64, 6, 3, 64]
+    assert [sorted(np.concatenate(own)) for own in (queries[:2], queries[2:3])] == [list(range(70)), [70, 71, 72]]
+    assert sorted(queries[3]) == list(range(73, 137)) != list(queries[3])
+    assert (order.ravel()[256:] == PADDING).all()

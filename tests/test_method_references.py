@@ -1,0 +1,82 @@
+"""Six updates by each method's public PyTorch implementation, repeated through the real step in float64."""
+
+import jax
+import numpy as np
+import pytest
+import scipy.special
+from flax import traverse_util
+
+from con2em_jax.methods import METHODS, find_method, mixup, sagnet
+from con2em_jax.methods.contract import Query
+from tests import toys
+from tests.stepping import take_steps, toy_trainer
+
+# Our names for each file's symbols.
+SYMBOLS = {
+    "coral": {"γ": "gamma"},
+    "dann": {"λ": "lam", "γ": "gamma", "β₁": "beta1", "k": "disc_steps", "W": "disc_width", "L": "disc_depth"}
+    | {"η_q": "disc_rate", "wd_q": "disc_decay"},
+    "eqrm": {"α": "alpha", "T": "warmup", "η₂": "later_rate"},
+    "erm": {},
+    "fish": {"ε": "epsilon"},
+    "fishr": {"λ": "lam", "T": "warmup", "γ": "gamma"},
+    "groupdro": {"η_q": "eta"},
+    "irm": {"λ": "lam", "T": "warmup"},
+    "mixup": {"α": "alpha"},
+    "mldg": {"β": "beta", "m": "meta_test"},
+    "mmd": {"γ": "gamma"},
+    "pgrad": {},
+    "rdm": {"λ": "lam", "T": "warmup", "κ": "kappa", "η₂": "later_rate"},
+    "sagm": {"ρ": "rho", "α": "alpha"},
+    "sagnet": {"w": "adversary_weight"},
+    "tcri": {"α": "alpha", "β": "beta", "T": "warmup"},
+    "vrex": {"λ": "lam", "T": "warmup"},
+}
+DRAWS = {
+    "mixup": lambda draws: mixup.Draws(draws[0], np.array(draws[1:])),
+    "mldg": lambda draws: draws[0],
+    "pgrad": np.array,
+    "sagnet": lambda draws: sagnet.Draws(draws[0][:, None], np.array(draws[1::2])),
+}
+
+
+def as_params(flat):
+    params = traverse_util.unflatten_dict({key: np.array(value) for key, value in flat.items()}, sep=".")
+    if "domain_head" in params:
+        params["domain_heads"] = jax.tree.map(lambda *heads: np.stack(heads), *params.pop("domain_head").values())
+    return params
+
+
+def probe_loss(method, params, inputs, labels):
+    def layer(own, x):
+        return x @ own["kernel"] + own["bias"]
+
+    features = layer(params["encoder"]["out"], np.tanh(layer(params["encoder"]["hidden"], inputs.reshape(-1, 5))))
+    query = Query(features, None, lambda features: features, 12)
+    logits = np.asarray(method.predict(params, query)) if method.predict else layer(params["head"], features)
+    return -scipy.special.log_softmax(logits, axis=1)[np.arange(labels.size), labels.ravel()].mean()
+
+
+@pytest.mark.parametrize("name", SYMBOLS)
+def test_a_method_follows_its_reference(name):
+    expected, data = toys.reference(f"methods/{name}"), toys.reference("methods/batches")
+    given, inputs, labels, draws = expected["settings"], np.array(data["inputs"]), np.array(data["labels"]), None
+    if name in DRAWS:
+        by_step = ([np.array(*draw.values()) for draw in step["draws"]] for step in expected["steps"])
+        draws = jax.tree.map(lambda *steps: np.stack(steps), *map(DRAWS[name], by_step))
+    settings = {
+        "learning_rate": given.get("η_g", given["η"]),
+        "weight_decay": given.get("wd_g", given["wd"]),
+        "method": {ours: given[symbol] for symbol, ours in SYMBOLS[name].items()},
+    }
+    with jax.enable_x64():
+        trainer, start = toy_trainer(name, 12, draws=draws, **settings)
+        start = start._replace(learned=start.learned._replace(params=as_params(expected["initial"])))
+        _, history = take_steps(trainer, start, zip(inputs, labels, strict=True))
+        probes = [probe_loss(find_method(name), learned.params, inputs[0], labels[0]) for learned, _ in history]
+    toys.assert_close(probes, [step["probe_loss"] for step in expected["steps"]], 1e-9)
+    toys.assert_close(history[-1][0].params, as_params(expected["final"]), 1e-9)
+
+
+def test_the_methods_without_a_trajectory_are_those_tested_by_their_equations():
+    assert set(METHODS) - set(SYMBOLS) == {"con2em", "con2em_l", "arm", "mixstyle"}

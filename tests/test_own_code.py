@@ -1,0 +1,113 @@
+"""A user's own method and encoder, as docs/add_a_method.md gives them, and whole runs with their own predictors."""
+
+import json
+import re
+import shutil
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+from flax import traverse_util
+
+from con2em_jax import UserError, evaluate, load_config, restore, train
+from con2em_jax.storage import records
+from con2em_jax.training.setup import encoder_shapes
+from tests import toys
+
+SHORT = {**toys.TINY, "train.steps": 4, "train.microbatch": 0}
+
+
+@pytest.fixture
+def examples(tmp_path):
+    page = (toys.REPOSITORY / "docs/add_a_method.md").read_text(encoding="utf-8")
+    for name, code in re.findall(r"`(\w+\.py)`:\n\n```python\n(.*?)```", page, re.DOTALL):
+        (tmp_path / name).write_text(code)
+    return tmp_path
+
+
+def test_the_pages_method_and_encoder_train_and_evaluate_from_the_command_line(examples):
+    flags = ["--config.model.backbone=small.py", "--config.train.learning_rate=0.01", "--config.method.weight=0.3"]
+    trained = toys.command(["--config=digits:anchor.py", *flags, "--json"], cwd=examples)
+    summary, lines = json.loads(trained.stdout), records.read(examples / "runs/digits-anchor")
+    assert summary["val_accuracy"] > 0.8
+    assert lines[-1]["penalty"] > 0
+    assert (lines[-1]["args"]["algorithm"], lines[-1]["hparams"]["weight"]) == ("Anchor", 0.3)
+
+    (examples / "anchor.py").unlink()  # it has no predictor of its own
+    evaluated = toys.command(["--workdir=runs/digits-anchor", flags[0], "--json"], script="eval.py", cwd=examples)
+    assert json.loads(evaluated.stdout).items() >= summary.items()
+
+
+def test_a_work_directory_never_runs_the_files_that_it_names(photos, tmp_path, capsys):
+    method, backbone, workdir = tmp_path / "mine.py", tmp_path / "net.py", tmp_path / "run"
+    shutil.copy(toys.REPOSITORY / "con2em_jax/methods/tcri.py", method)
+    shutil.copy(toys.TINY["model.backbone"], backbone)
+    summary = train(toys.config(photos, {**SHORT, "model.backbone": backbone}, method), workdir)
+
+    moved = tmp_path / "moved"
+    moved.mkdir()
+    for file in (method, backbone):
+        shutil.copy(file, moved)
+        file.write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    method, backbone = moved / method.name, moved / backbone.name
+    with pytest.raises(UserError, match=r"--config\.method\.name=FILE"):
+        evaluate(workdir, backbone=backbone)
+    with pytest.raises(UserError, match=r"--config\.model\.backbone=FILE"):
+        restore(workdir, method=method)
+    with pytest.raises(UserError, match=r"method\.name: was 'mine\.py', now 'erm'"):
+        train(toys.config(photos, SHORT, "erm"), workdir)
+    assert evaluate(workdir, method=method, backbone=backbone).items() >= summary.items()
+    assert train(toys.config(photos, {**SHORT, "model.backbone": backbone}, method), workdir) == summary
+    assert not (tmp_path / "ran").exists()
+    assert "has changed" not in capsys.readouterr().err
+
+    backbone.write_text(backbone.read_text().replace("Dense(6", "Dense(7"))
+    with pytest.raises(UserError, match=r"net\.py, line \d+"):
+        restore(workdir, method=method, backbone=backbone)
+    assert "net.py has changed" in capsys.readouterr().err
+
+
+def test_a_run_of_arm_restores_with_its_predictor_and_an_own_encoders_weights(photos, tmp_path):
+    config = toys.config(photos, {**SHORT, "train.learning_rate": 1e-9}, "arm")
+    rng, config.model.weights = np.random.default_rng(0), str(tmp_path / "tiny.safetensors")
+    weights = jax.tree.map(lambda x: rng.random(x.shape, np.float32), encoder_shapes(config)[1])
+    safetensors.numpy.save_file(traverse_util.flatten_dict(weights, sep="/"), config.model.weights)
+    summary, backbone = train(config, tmp_path / "run"), config.model.backbone
+
+    stored = toys.arrays(tmp_path / "run")["predictor"]
+    toys.assert_identical(stored["stats"]["batch_stats"], weights["batch_stats"])
+    kernels = (tree["Dense_0"]["kernel"] for tree in (stored["params"]["encoder"], weights["params"]))
+    toys.assert_close(next(kernels), next(kernels)[[0, 1, 2, 0]], 1e-6)
+    assert evaluate(tmp_path / "run", backbone=backbone).items() >= summary.items()
+    model, files = restore(tmp_path / "run", backbone=backbone), sorted(photos.glob("south/*/*"))
+    assert (model.probabilities(files[:2])[0] != model.probabilities(files[::20])[0]).any()
+
+
+@pytest.mark.parametrize(
+    ("role", "source", "message"),
+    [
+        ("method", None, "Cannot read"),
+        ("method", "METHOD = 1", "must define METHOD, as an instance of Method"),
+        ("method", "x = 1\nimport absent", "mine.py, line 2: ModuleNotFoundError"),
+        ("method", "def f(:", "SyntaxError"),
+        ("encoder", "import flax.linen as nn\nENCODER = nn.Dense", "must define ENCODER, as an instance of Module"),
+        ("encoder", "import flax.linen as nn\nENCODER = nn.Dense(2)", "gave [1, 8, 8, 2] for images [1, 8, 8, 3]"),
+        ("stages", "import flax.linen as nn\nENCODER = nn.Dense(2)", "MixStyle works between an encoder's stages"),
+    ],
+)
+def test_a_fault_in_a_users_file_is_named(photos, tmp_path, role, source, message):
+    file = tmp_path / "mine.py"
+    if source:
+        file.write_text(source)
+    method = {"method": file, "encoder": "erm", "stages": "mixstyle"}[role]
+    with pytest.raises(UserError, match=re.escape(message)):
+        train(
+            toys.config(photos, SHORT | ({} if role == "method" else {"model.backbone": file}), method),
+            tmp_path / "run",
+        )
+
+
+def test_a_colon_may_be_part_of_a_configs_path(tmp_path):
+    file = shutil.copy(toys.REPOSITORY / "configs/digits.py", tmp_path / "a:b.py")
+    assert [load_config(f"{file}{end}").method.name for end in ("", ":irm")] == ["con2em", "irm"]
