@@ -110,6 +110,7 @@ def test_what_is_taken_for_granted_is_said(tmp_path, capsys):
         ("path,domain,label\n1.jpg,a,cat\n8.jpg,a,cat\n9.jpg,a,cat", "row 3: there is no file '8.jpg', nor for 1 more"),
         ("path,domain,label\n1.jpg,a,cat\n2.jpg,a,cat\n./1.jpg,a,dog", "rows 2 and 4: 1.jpg is listed twice"),
         ("path,domain,label\nTwin.jpg,a,cat", "row 2: Twin.jpg could be"),
+        ("path,domain,label\n1.jpg,a,c\0at", "row 2: the label holds a NUL"),
         ("PK\x03\x04", "Save the sheet as CSV"),
     ],
 )
@@ -118,6 +119,14 @@ def test_what_is_ambiguous_names_the_row_and_the_cause(tmp_path, content, messag
     (tmp_path / "list.csv").write_text(content)
     with pytest.raises(UserError, match=re.escape(message)):
         manifest.read(tmp_path / "list.csv")
+
+
+def test_a_no_break_space_makes_no_second_class_or_domain(tmp_path):
+    touch(tmp_path, ["1.jpg", "2\xa02.jpg"])
+    rows = "path,domain,label\n1.jpg,New York,grey cat\n2\xa02.jpg,New\xa0York,grey\u202fcat"
+    (tmp_path / "list.csv").write_text(rows, encoding="utf-8")
+    found = manifest.read(tmp_path / "list.csv")
+    assert (found.domains, [item.label for item in found.items()[0]]) == (("New York",), ["grey cat"] * 2)
 
 
 def test_a_mangled_manifest_is_read_or_refused_but_never_crashes(tmp_path):

@@ -25,6 +25,8 @@ def read(path: Path, lone_domain: str = "") -> Collection:
     for number, cells in console.progress(rows, f"Reading {path.name}", unit="row"):
         for name in (name for name, cell in cells.items() if "\n" in cell or "\r" in cell):
             raise UserError(f"{path}, row {number}: the {name} holds a line break. Remove it.")
+        # A no-break space looks like any other, and would make a second class. In a path it may be meant.
+        cells = {name: cell if name == "path" else re.sub(r"\s", " ", cell) for name, cell in cells.items()}
         if not (domain := cells.get("domain", lone_domain)):
             raise UserError(f"{path}, row {number}: the domain is empty. Fill it in, or delete the row.")
         if len(found := locate(cells["path"])) > 1:

@@ -69,7 +69,7 @@ def _too_large(path: Path, found: str, limit: str) -> UserError:
 
 def _unicode_encoding(path: Path, content: bytes) -> str | None:
     encoding = next((name for name, marks in _MARKS.items() if content.startswith(marks)), None)
-    if not encoding and b"\0" in content[:200]:
+    if not encoding and content[:200].count(0) >= 8:  # in UTF-16 each letter of the header has a zero byte
         encoding = "utf-16-be" if content[:200:2].count(0) > content[1:200:2].count(0) else "utf-16-le"
     if encoding and not _decodes(content, encoding):
         raise UserError(f"{path} is not a text file, or is damaged. Save it as CSV UTF-8.")
@@ -114,6 +114,8 @@ def _rows(path: Path, lines: Iterator[str], required: Sequence[str], optional: S
             cells = {name: _clean(row[index]) if index < len(row) else "" for name, index in columns.items()}
             if not any(map(_clean, row)) or all(cell.casefold() == name for name, cell in cells.items()):
                 continue  # an empty row, or the header again where two files were joined
+            for name in (name for name, cell in cells.items() if "\0" in cell):
+                raise UserError(f"{path}, row {number}: the {name} holds a NUL character. Type the cell again.")
             if any(map(_clean, row[len(header) :])):
                 raise UserError(
                     f"{path}, row {number}: {len(row)} cells under {len(header)} columns."
