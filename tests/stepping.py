@@ -69,10 +69,13 @@ class Stepper:
         """The last state, on the devices, and for each step what was learned and the metrics."""
         state, history = self.devices.replicate(state), []
         for batch in batches:
-            shares = tuple(np.swapaxes(x[:, self.devices.places(x.shape[1])], 0, 1) for x in batch)
-            state, metrics = self.update(state, self.devices.distribute(shares))
+            state, metrics = self.update(state, self.shares(batch))
             history.append(jax.tree.map(np.array, (state.learned, metrics)))
         return state, history
+
+    def shares(self, batch):
+        """[N, B, ...] → [devices, N, b, ...], on the devices."""
+        return self.devices.distribute(tuple(np.swapaxes(x[:, self.devices.places(x.shape[1])], 0, 1) for x in batch))
 
 
 def take_steps(trainer, state, batches, num_devices=1):

@@ -48,6 +48,8 @@ def test_a_method_keeps_the_contract(name, tmp_path, caplog):
             end, after = spread(paused, batches[2:])
         assert toys.pmap_compilations(caplog) == 1
         assert jax.tree.map(lambda x: (x.shape, x.dtype), end) == jax.tree.map(lambda x: (x.shape, x.dtype), start)
+        program = spread.update.lower(end, spread.shares(batches[0])).as_text()
+        assert {"HIGHEST" in line for line in program.splitlines() if "dot_general" in line} == {True}  # for GPUs
         for leaf in jax.tree.leaves(end):
             first, *others = (np.asarray(shard.data) for shard in leaf.addressable_shards)
             toys.assert_identical(others, [first] * 3)
