@@ -1,8 +1,13 @@
 """Keep a CPU step's scratch memory mapped from one step to the next."""
 
 import ctypes
+import functools
 import os
 import platform
+import threading
+import time
+
+import psutil
 
 # For each of glibc's settings: its number in <malloc.h>, and our value.
 _SETTINGS = {
@@ -10,8 +15,10 @@ _SETTINGS = {
     "trim_threshold": (-1, -1),  # never shrink the heap
     "arena_max": (-8, 1),  # the arenas of other threads map each large block afresh
 }
+_GROWTH, _POLL_SECONDS = 10**8, 0.05  # how far past its peak the process may grow before freed pages are given back
 
 
+@functools.cache
 def keep_freed_memory() -> None:
     """Tells glibc to reuse the memory that this process frees, rather than return it to the system.
 
@@ -21,10 +28,25 @@ def keep_freed_memory() -> None:
     """
     if platform.libc_ver()[0] != "glibc":
         return
-    mallopt = ctypes.CDLL(None).mallopt
+    libc = ctypes.CDLL(None)
     for name, (number, value) in _SETTINGS.items():
         if not _set_by_user(name):
-            mallopt(number, value)
+            libc.mallopt(number, value)
+    threading.Thread(target=_trim_on_growth, args=(libc,), name="con2em-trim", daemon=True).start()
+
+
+def _trim_on_growth(libc: ctypes.CDLL) -> None:
+    """Returns the freed pages to the system whenever the process reaches a new peak.
+
+    A few small allocations can make the hole that one step leaves too short for the next. The heap then grows by a
+    whole step's scratch memory, again and again. Once steps do reuse a hole there is no new peak, and no cost.
+    """
+    process, peak = psutil.Process(), 0
+    while True:
+        time.sleep(_POLL_SECONDS)
+        if process.memory_info().rss > peak + _GROWTH:
+            libc.malloc_trim(ctypes.c_size_t(0))
+            peak = max(peak, process.memory_info().rss)
 
 
 def _set_by_user(name: str) -> bool:

@@ -2,10 +2,6 @@
 
 import functools
 import json
-import os
-import platform
-import subprocess
-import sys
 from pathlib import Path
 
 import jax
@@ -13,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from con2em_jax import allocator
 from con2em_jax.errors import UserError
 from con2em_jax.models.affine import Affine
 from con2em_jax.models.encoders import create_encoder
@@ -154,17 +149,3 @@ def test_affine_starts_as_in_pytorch_and_widens():
     assert 0.09 < np.abs(kernel).max() <= 0.1
     assert 0.09 < np.abs(bias).max() <= 0.1
     np.testing.assert_allclose(y, np.asarray(x, np.float32) @ kernel + bias, atol=1e-5)
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the settings are glibc's")
-@pytest.mark.parametrize(("user", "kept"), [({}, True), ({"MALLOC_MMAP_MAX_": "1000"}, False)])
-def test_freed_memory_is_kept_unless_the_user_chose(user, kept):
-    script = f"""
-import resource, runpy
-runpy.run_path({allocator.__file__!r})["keep_freed_memory"]()
-b"x" * 2**26
-print(int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize() > 2**26)
-"""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")} | user
-    output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    assert output.strip() == str(kept)

@@ -1,0 +1,48 @@
+"""What a run asks of glibc's allocator."""
+
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+
+from con2em_jax import allocator
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the settings are glibc's")
+@pytest.mark.parametrize(("user", "kept"), [({}, True), ({"MALLOC_MMAP_MAX_": "1000"}, False)])
+def test_freed_memory_is_kept_unless_the_user_chose(user, kept):
+    script = f"""
+import resource, runpy
+runpy.run_path({allocator.__file__!r})["keep_freed_memory"]()
+b"x" * 2**26
+print(int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize() > 2**26)
+"""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")} | user
+    output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert output.strip() == str(kept)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators are left alone")
+def test_a_fragmented_heap_does_not_keep_a_copy_of_each_steps_scratch_memory():
+    script = """
+import ctypes, time, psutil
+from con2em_jax import allocator
+allocator.keep_freed_memory()
+libc, size = ctypes.CDLL(None), 3 * 10**8
+libc.malloc.restype = ctypes.c_void_p
+places = set()
+for step in range(4):
+    scratch = libc.malloc(size)
+    ctypes.memset(scratch, 1, size)
+    libc.malloc(10**7)  # lands above the scratch memory
+    places.add(scratch)
+    while psutil.Process().memory_info().rss > 1.5 * size:
+        time.sleep(0.01)
+    libc.free(ctypes.c_void_p(scratch))
+    libc.malloc(10**7)  # lands in its hole
+print(len(places))
+"""
+    places = int(subprocess.check_output([sys.executable, "-c", script], timeout=60))
+    assert places > 1  # it ended, although the scratch memory moved
