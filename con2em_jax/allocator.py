@@ -1,7 +1,6 @@
 """Keep a CPU step's scratch memory mapped from one step to the next."""
 
 import ctypes
-import functools
 import os
 import platform
 import threading
@@ -15,16 +14,19 @@ _SETTINGS = {
     "trim_threshold": (-1, -1),  # never shrink the heap
     "arena_max": (-8, 1),  # the arenas of other threads map each large block afresh
 }
+_THREAD = "con2em-trim"
 _GROWTH, _POLL_SECONDS = 10**8, 0.05  # how far past its peak the process may grow before freed pages are given back
 
 
-@functools.cache
-def keep_freed_memory() -> None:
+def keep_freed_memory(allowance: int) -> None:
     """Tells glibc to reuse the memory that this process frees, rather than return it to the system.
 
     XLA allocates a step's scratch memory anew at every step, and by default each of its pages then faults and is
     zeroed again. Call this before JAX starts its threads if possible. It lasts as long as the process, does nothing
     without glibc, and leaves alone any setting that the user made through `MALLOC_*` or `GLIBC_TUNABLES`.
+
+    Args:
+      allowance: the bytes to which freed memory may swell the process.
     """
     if platform.libc_ver()[0] != "glibc":
         return
@@ -32,16 +34,17 @@ def keep_freed_memory() -> None:
     for name, (number, value) in _SETTINGS.items():
         if not _set_by_user(name):
             libc.mallopt(number, value)
-    threading.Thread(target=_trim_on_growth, args=(libc,), name="con2em-trim", daemon=True).start()
+    if not any(thread.name == _THREAD for thread in threading.enumerate()):
+        threading.Thread(target=_trim_on_growth, args=(libc, allowance), name=_THREAD, daemon=True).start()
 
 
-def _trim_on_growth(libc: ctypes.CDLL) -> None:
-    """Returns the freed pages to the system whenever the process reaches a new peak.
+def _trim_on_growth(libc: ctypes.CDLL, allowance: int) -> None:
+    """Returns the freed pages to the system whenever the process reaches a new peak above the allowance.
 
     A few small allocations can make the hole that one step leaves too short for the next. The heap then grows by a
-    whole step's scratch memory, again and again. Once steps do reuse a hole there is no new peak, and no cost.
+    whole step's scratch memory, again and again. For a small step that is worth the speed; a large one gets killed.
     """
-    process, peak = psutil.Process(), 0
+    process, peak = psutil.Process(), allowance
     while True:
         time.sleep(_POLL_SECONDS)
         if process.memory_info().rss > peak + _GROWTH:

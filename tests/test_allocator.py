@@ -15,7 +15,7 @@ from con2em_jax import allocator
 def test_freed_memory_is_kept_unless_the_user_chose(user, kept):
     script = f"""
 import resource, runpy
-runpy.run_path({allocator.__file__!r})["keep_freed_memory"]()
+runpy.run_path({allocator.__file__!r})["keep_freed_memory"](10**9)
 b"x" * 2**26
 print(int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize() > 2**26)
 """
@@ -29,7 +29,7 @@ def test_a_fragmented_heap_does_not_keep_a_copy_of_each_steps_scratch_memory():
     script = """
 import ctypes, time, psutil
 from con2em_jax import allocator
-allocator.keep_freed_memory()
+allocator.keep_freed_memory(allowance=0)
 libc, size = ctypes.CDLL(None), 3 * 10**8
 libc.malloc.restype = ctypes.c_void_p
 places = set()

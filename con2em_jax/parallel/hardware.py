@@ -7,6 +7,7 @@ import subprocess
 import jax
 
 from con2em_jax import allocator, console, files
+from con2em_jax.parallel.memory import free_host_memory
 
 
 def configure_process() -> None:
@@ -19,7 +20,7 @@ def configure_process() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     has_plugin = importlib.metadata.entry_points(group="jax_plugins")  # asking JAX for its backend would start it
     if os.environ.get("JAX_PLATFORMS") == "cpu" or not (has_plugin and count_gpus()):
-        allocator.keep_freed_memory()
+        allocator.keep_freed_memory(allowance=min(6 * 10**9, free_host_memory() // 3))
 
 
 def announce_devices() -> None:
