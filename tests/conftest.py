@@ -1,6 +1,7 @@
 """Every test sees four simulated devices, and caches of its own."""
 
 import atexit
+import importlib.metadata
 import os
 import shutil
 import tempfile
@@ -14,6 +15,8 @@ atexit.register(shutil.rmtree, os.environ["XDG_CACHE_HOME"], ignore_errors=True)
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # toy programs take longer to optimise than to run
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # an XLA that lacks a flag aborts
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")  # which halves the time to compile
 os.environ.pop("SLURM_STEP_NUM_TASKS", None)
 
 import jax  # noqa: E402
@@ -28,7 +31,7 @@ configure_process()
 
 @pytest.fixture
 def optimised():
-    """Compiles as users do, for the tests of exact figures and of real networks."""
+    """Compiles with XLA's optimisations, as users do, for the tests of exact figures and of real networks."""
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", True)

@@ -9,7 +9,7 @@ from con2em_jax import Bank, Con2EM
 from con2em_jax.con2em.classifier import BANDWIDTHS, squared_distances
 from con2em_jax.con2em.loss import Draws
 from con2em_jax.con2em.statistics import Gaussian
-from con2em_jax.evaluation.predictor import classify
+from con2em_jax.models.affine import affine
 from tests import toys
 
 REFERENCE = toys.reference("con2em")
@@ -29,7 +29,7 @@ def follow_reference(**changes):
     module = Con2EM(2, 3, 5, **{"rho": settings["ρ"], "lam": settings["λ"], "beta": settings["β"], **changes})
 
     def loss(params, features, bank, labels, draws):
-        return module.loss(params, bank, lambda z: classify(params, z), features, labels, draws)
+        return module.loss(params, bank, lambda z: affine(params["head"], z), features, labels, draws)
 
     evaluate = jax.jit(jax.value_and_grad(loss, argnums=(0, 1), has_aux=True))
     params, bank = as_params(REFERENCE["parameters"]), module.init(jax.random.key(0))[1]

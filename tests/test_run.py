@@ -21,7 +21,7 @@ from tests import toys
 
 
 def test_the_digits_pass_90_percent_in_float32_and_in_bfloat16(tmp_path):
-    as_users_do = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    as_users_do = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": ""}
     for dtype in ("float32", "bfloat16"):
         settings = [f"--config.model.dtype={dtype}", "--config.train.steps=75"]
         result = toys.command(
