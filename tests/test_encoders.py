@@ -4,6 +4,7 @@ import functools
 import json
 from pathlib import Path
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 from con2em_jax.errors import UserError
 from con2em_jax.models.affine import Affine
 from con2em_jax.models.encoders import create_encoder
+from con2em_jax.models.mnist import GroupNorm
 from con2em_jax.models.weights import load_weights, locate_weights
 
 REFERENCE = json.loads((Path(__file__).parent / "reference" / "encoders.json").read_text())
@@ -149,3 +151,9 @@ def test_affine_starts_as_in_pytorch_and_widens():
     assert 0.09 < np.abs(kernel).max() <= 0.1
     assert 0.09 < np.abs(bias).max() <= 0.1
     np.testing.assert_allclose(y, np.asarray(x, np.float32) @ kernel + bias, atol=1e-5)
+
+
+def test_group_norm_is_flaxs():
+    x, params = 1 + noise(2, 3, 5, 16), {"params": dict(zip(("scale", "bias"), noise(2, 16), strict=True))}
+    found, expected = (jax.jit(layer.apply)(params, x) for layer in (GroupNorm(), nn.GroupNorm(8, epsilon=1e-5)))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
