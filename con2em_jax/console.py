@@ -1,6 +1,7 @@
 """Notes, warnings and progress bars. All go to standard error, which leaves standard output to results."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -22,7 +23,7 @@ def warn(message: str) -> None:
 
 def progress(items: Iterable[Any] | None, description: str, **options: Any) -> tqdm:
     """A bar with the time left. A log file gets a line of it now and then, if the work takes a while."""
-    if sys.stderr.isatty():
+    if sys.stderr.isatty() and all(os.get_terminal_size(sys.stderr.fileno())):  # with no size, tqdm draws nothing
         options |= {"delay": 0.5, "dynamic_ncols": True}
     else:
         options |= {"delay": 3, "mininterval": 5, "miniters": 1, "file": _Lines(), "position": 0}
