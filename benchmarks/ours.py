@@ -62,7 +62,7 @@ def forward(backbone: str, size: int, images: int, dtype: str = "float32") -> Wo
     asked = DEVICES.distribute((pixels, np.ones((1, images), bool)))
 
     def work() -> None:
-        predictor.logits(state.variables, asked).block_until_ready()
+        jax.block_until_ready(predictor.answer(state.variables, asked))
 
     return work
 

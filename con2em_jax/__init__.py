@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from con2em_jax.methods.contract import Batch, Learned, Method, Query, Rule
     from con2em_jax.methods.parts import Parts, minimise
     from con2em_jax.settings import Setting
+    from con2em_jax.sweeps.definition import default_sweep
     from con2em_jax.training.run import train
 
 __version__ = "0.1.0"
@@ -32,6 +33,7 @@ __all__ = [
     "Setting",
     "UserError",
     "default_config",
+    "default_sweep",
     "evaluate",
     "load_config",
     "minimise",
@@ -53,6 +55,7 @@ _HOMES = {
     "Rule": "methods.contract",
     "Setting": "settings",
     "default_config": "config",
+    "default_sweep": "sweeps.definition",
     "evaluate": "evaluation.evaluate",
     "load_config": "config_files",
     "minimise": "methods.parts",

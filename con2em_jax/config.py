@@ -10,20 +10,19 @@ from typing import Any
 from flax import traverse_util
 from ml_collections import ConfigDict
 
-from con2em_jax import user_code
-from con2em_jax.data.catalog import BENCHMARKS
+from con2em_jax import files, user_code
+from con2em_jax.data.catalog import DATASETS
 from con2em_jax.data.colour import INPUTS
 from con2em_jax.errors import UserError, unknown_name
 from con2em_jax.methods import find_method
 from con2em_jax.models.encoders import BACKBONES
 from con2em_jax.settings import FRACTION, Setting, above, at_least, between
 
-# Data set names, and their spelling in DomainBed's records.
-DATASETS = {"folder": "Folder", "digits": "RotatedDigits", **{name: entry.title for name, entry in BENCHMARKS.items()}}
-
 SETTINGS = {
     "seed": Setting(0, between(0, 2**31 - 1)),
     "trial": Setting(0, at_least(0)),
+    "label": Setting(""),
+    "draw": Setting(0, at_least(0)),
     "data.name": Setting("folder", choices=tuple(DATASETS)),
     "data.root": Setting(""),
     "data.cache_dir": Setting(""),
@@ -53,8 +52,6 @@ SETTINGS = {
     "method.name": Setting("con2em"),
 }
 
-# These describe a machine rather than a run. Data and weights are compared by content instead of by path.
-HOST_SETTINGS = {"data.root", "data.cache_dir", "data.workers", "model.weights"}
 # These name something of ours, or a user's Python file.
 CODE_SETTINGS = ("method.name", "model.backbone")
 
@@ -126,7 +123,7 @@ def validate(config: ConfigDict, *, stored: bool = False) -> ConfigDict:
             values[key] = str(path.parent.resolve() / path.name if path.is_file() else path.resolve())
     for key in CODE_SETTINGS:
         if user_code.is_file(values[key]):
-            values[key] = str(Path(values[key]).expanduser().absolute())
+            values[key] = str(files.absolute(values[key]))
     return unflatten(values)
 
 

@@ -21,7 +21,7 @@ def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> Config
       overrides: values by dotted key, such as `{"train.steps": 100}`. Text is read as on a command line.
     """
     file, method = split_name(str(name))
-    values = flatten(_run(_find(file), method))
+    values = flatten(_run(find_config(file), method))
 
     asked, method = method, values.get("method.name", SETTINGS["method.name"].default)
     if asked and asked != method:
@@ -42,22 +42,23 @@ def split_name(name: str) -> tuple[str, str]:
     return (file, method) if colon and not Path(name).expanduser().is_file() else (name, "")
 
 
-def shipped_configs() -> dict[str, Path]:
+def shipped_configs(kind: str = "config") -> dict[str, Path]:
     package = Path(__file__).parent
     # A wheel holds them inside the package, a checkout beside it.
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    return {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
+    return {path.stem: path for path in sorted(folder.glob("sweeps/[!_]*.py" if kind == "sweep" else "[!_]*.py"))}
 
 
-def _find(file: str) -> Path:
-    path, shipped = Path(file).expanduser(), shipped_configs()
+def find_config(file: str, kind: str = "config") -> Path:
+    """The file of a "config" or a "sweep"."""
+    path, shipped = Path(file).expanduser(), shipped_configs(kind)
     if file in shipped:
         return shipped[file]
     if path.is_file():
         return path
     if path.suffix or len(path.parts) > 1:
-        raise UserError(f"There is no config file {file}. Give a file, or a shipped config: {', '.join(shipped)}.")
-    raise unknown_name("config", file, shipped)
+        raise UserError(f"There is no {kind} file {file}. Give a file, or a shipped {kind}: {', '.join(shipped)}.")
+    raise unknown_name(kind, file, shipped)
 
 
 def _run(path: Path, method: str) -> ConfigDict:

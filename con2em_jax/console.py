@@ -1,8 +1,11 @@
 """Notes, warnings and progress bars. All go to standard error, which leaves standard output to results."""
 
 import contextlib
+import importlib
+import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -32,6 +35,21 @@ def progress(items: Iterable[Any] | None, description: str, **options: Any) -> t
 
 def byte_progress(description: str, total: int | None, initial: int = 0) -> tqdm:
     return progress(None, description, total=total, initial=initial, unit="B", unit_scale=True)
+
+
+def quieten_libraries() -> None:
+    """Orbax, tfds and Pillow tell of their own affairs. What concerns the user reaches us as an exception."""
+    importlib.import_module("absl.logging")  # first, since it must be the one to create its logger
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", module="PIL")
+    sys.unraisablehook = _hide_stragglers
+
+
+def _hide_stragglers(event: Any) -> None:
+    """When one array of a checkpoint fails, the others finish after Orbax has closed its loop. That is no news."""
+    if str(event.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(event)
 
 
 class _Lines:

@@ -12,6 +12,10 @@ class DivergedError(Exception):
     """Training blew up, so the run has no result."""
 
 
+class JobsFailedError(Exception):
+    """A sweep has ended, and some of its jobs failed."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the run. The same command resumes it."""
 

@@ -21,12 +21,17 @@ def cache_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "con2em"
 
 
-def write_atomically(path: Path, text: str) -> None:
+def absolute(path: str | os.PathLike[str]) -> Path:
+    """A path as a user typed it, for use from any working directory. Links stay links."""
+    return Path(path).expanduser().absolute()
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
     """Replaces `path` in one move. The caller must be the only writer."""
     partial = path.with_name(path.name + PARTIAL)
     with writing_to(path.parent):
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

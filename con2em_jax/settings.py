@@ -12,6 +12,11 @@ from con2em_jax.errors import UserError, unknown_name
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
+# These describe a machine rather than a run. Data and weights are compared by content instead of by path.
+HOST_SETTINGS = {"data.root", "data.cache_dir", "data.workers", "model.weights"}
+# These don't change what a run learns.
+FREE_SETTINGS = HOST_SETTINGS | {"draw", "train.microbatch", "train.log_every", "train.profile_steps"}
+
 Search = Callable[[np.random.Generator], Any]  # draws one value of a setting, for a random search
 
 

@@ -1,12 +1,37 @@
-"""Plain text for a terminal, in which a user's names stay text."""
+"""Text for a terminal, a spreadsheet or a file name, in which a user's names stay text."""
 
+import re
 import unicodedata
+import zlib
 from collections.abc import Sequence
 
 
 def printable(name: str) -> str:
     """`name`, with escapes for control characters and for the bytes of a file name that are not UTF-8."""
     return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c for c in name)
+
+
+def spreadsheet_safe(name: str) -> str:
+    """`name` for a CSV cell. A leading apostrophe keeps a spreadsheet from running it as a formula."""
+    is_formula = name.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[+-]?\d+(\.\d+)?", name)
+    return "'" * is_formula + printable(name)
+
+
+def slug(name: str) -> str:
+    """`name` as part of a path. Where characters had to go, a checksum keeps different names apart."""
+    plain = re.sub(r"[^\w+=.-]+", "_", name, flags=re.ASCII).lstrip(".-")
+    if plain == name and 0 < len(name) <= 60:
+        return name
+    return f"{plain[:50]}_{zlib.crc32(name.encode(errors='surrogatepass')) % 16**4:04x}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some(names: Sequence[str], limit: int = 5) -> str:
+    """The first few names, and how many more there are."""
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from con2em_jax import files
 from con2em_jax.errors import UserError
 
 T = TypeVar("T")
@@ -20,7 +21,7 @@ def is_file(name: str) -> bool:
 
 def definition(file: str, name: str, kind: type[T]) -> T:
     """The value of `name` in a file, which runs once for each content that it has."""
-    path = Path(file).expanduser().absolute()
+    path = files.absolute(file)
     try:
         content = path.read_bytes()
     except OSError as error:

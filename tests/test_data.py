@@ -16,8 +16,9 @@ import pytest
 from con2em_jax import UserError
 from con2em_jax.data import folders
 from con2em_jax.data.batches import read_ahead, training_batch
+from con2em_jax.data.catalog import find_targets
 from con2em_jax.data.crops import Cropper
-from con2em_jax.data.splits import find_targets, split, split_rows, split_seed
+from con2em_jax.data.splits import split, split_rows, split_seed
 from con2em_jax.parallel.devices import Devices
 from tests import toys
 from tests.toys import prepared

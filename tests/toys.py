@@ -22,6 +22,7 @@ from con2em_jax.storage.checkpoints import PREDICTOR, TRAINING, Checkpoints
 
 REPOSITORY = Path(__file__).parents[1]
 REFERENCE = Path(__file__).parent / "reference"
+CON2EM = Path(sys.executable).with_name("con2em")
 COLOURS = {"blue": (40, 40, 200), "green": (40, 200, 40), "red": (200, 40, 40)}
 SETTINGS = {
     "data.test_domains": "south",
@@ -75,6 +76,21 @@ def flags(root, workdir, overrides=None):
     return ["--config=folder", f"--workdir={workdir}", *(f"--config.{key}={value}" for key, value in settings.items())]
 
 
+def write_sweep(path, root, *blocks):
+    """A sweep of quick jobs on one target."""
+    settings = {
+        key: value for key, value in SETTINGS.items() if key not in ("data.test_domains", "train.learning_rate")
+    }
+    settings |= {**TINY, "data.root": str(root), "data.colour_jitter": 0.0, "train.eval_every": 12}
+    blocks = [
+        {"datasets": "folder", "targets": "south", **b, "settings": settings | b.get("settings", {})} for b in blocks
+    ]
+    path.write_text(
+        f"from con2em_jax import default_sweep\nget_config = lambda: [default_sweep(**b) for b in {blocks}]"
+    )
+    return path
+
+
 @contextlib.contextmanager
 def started(arguments, *, script="train.py", devices=1, env=None, **options):
     """A real process, which does not outlive the block."""
@@ -107,7 +123,7 @@ def command(arguments, *, status=0, **options):
 
 
 def con2em(*arguments, **options):
-    return command(arguments, script=Path(sys.executable).with_name("con2em"), **options)
+    return command(arguments, script=CON2EM, **options)
 
 
 def wait_until(condition, process, timeout=180):
@@ -123,7 +139,7 @@ def wait_until(condition, process, timeout=180):
 
 def pmap_compilations(caplog):
     """From a log taken under `jax.log_compiles`, where a pmapped function is known by its wrapper's name."""
-    return sum(re.match(r"Compiling jit\((_fun|step|logits)\)", message) is not None for message in caplog.messages)
+    return sum(re.match(r"Compiling jit\((_fun|step|answer)\)", message) is not None for message in caplog.messages)
 
 
 def arrays(workdir, step=None):

@@ -1,11 +1,13 @@
-"""The six benchmarks: what each holds, and how a copy of it is recognised."""
+"""Names of data sets and domains: the six benchmarks, what each holds, and how a copy of it is recognised."""
 
 import re
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from con2em_jax import files
+from con2em_jax.errors import UserError, unknown_name
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,20 @@ BENCHMARKS = {
         },
     ),
 }
+# Data set names, and their spelling in DomainBed's records.
+DATASETS = {"folder": "Folder", "digits": "RotatedDigits", **{name: entry.title for name, entry in BENCHMARKS.items()}}
+
+
+def find_targets(names: str, domains: Sequence[str]) -> list[int]:
+    """The indices of `data.test_domains`, which is one name or several between commas."""
+    names = unicodedata.normalize("NFC", names)
+    wanted = [names] if names in domains else [name.strip() for name in names.split(",") if name.strip()]
+    for name in wanted:
+        if name not in domains:
+            raise unknown_name("domain", name, domains)
+    if set(wanted) == set(domains):
+        raise UserError("data.test_domains names every domain. Leave at least one to train on.")
+    return [index for index, domain in enumerate(domains) if domain in wanted]
 
 
 def default_root() -> Path:

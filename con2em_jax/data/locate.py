@@ -25,6 +25,11 @@ def find_collection(name: str, root: str, trial: int = 0) -> Collection:
     )
 
 
+def find_domain_names(name: str, root: str) -> tuple[str, ...]:
+    """A benchmark's are known without its data."""
+    return tuple(BENCHMARKS[name].domains) if name in BENCHMARKS else find_collection(name, root).domains
+
+
 def find_benchmark(name: str, root: Path, trial: int = 0) -> Collection | None:
     if name == "colored_mnist":
         files = colored_mnist.find_files(root)

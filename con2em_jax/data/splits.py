@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 
 from con2em_jax.data.dataset import Dataset
 from con2em_jax.data.groups import group_by_pattern
-from con2em_jax.errors import UserError, unknown_name
+from con2em_jax.errors import UserError
 
 HOLDOUT = 0.2
 
@@ -91,18 +90,6 @@ def split_groups(
     held_out |= {name: name in out for name in names if isinstance(name, str) and name not in held_out}
     inside, outside = ([row for name in names if (name in out) == side for row in members[name]] for side in (0, 1))
     return np.array(inside), np.array(outside)
-
-
-def find_targets(names: str, domains: Sequence[str]) -> list[int]:
-    """The indices of `data.test_domains`, which is one name or several between commas."""
-    names = unicodedata.normalize("NFC", names)
-    wanted = [names] if names in domains else [name.strip() for name in names.split(",") if name.strip()]
-    for name in wanted:
-        if name not in domains:
-            raise unknown_name("domain", name, domains)
-    if set(wanted) == set(domains):
-        raise UserError("data.test_domains names every domain. Leave at least one to train on.")
-    return [index for index, domain in enumerate(domains) if domain in wanted]
 
 
 def split(dataset: Dataset, targets: Sequence[int], trial: int, group_pattern: str = "") -> Splits:

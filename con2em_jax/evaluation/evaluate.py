@@ -8,16 +8,18 @@ from ml_collections import ConfigDict
 
 from con2em_jax import console
 from con2em_jax.config import SETTINGS
+from con2em_jax.data.catalog import find_targets
 from con2em_jax.data.checks import check_new_sites
 from con2em_jax.data.dataset import Dataset
 from con2em_jax.data.locate import find_collection, find_sites
 from con2em_jax.data.prepare import Cache
 from con2em_jax.data.report import warn_of
-from con2em_jax.data.splits import Splits, find_targets, split, unsplit
+from con2em_jax.data.splits import Splits, split, unsplit
 from con2em_jax.errors import UserError
 from con2em_jax.evaluation import summary
 from con2em_jax.evaluation.restored import PathLike, restore_as
 from con2em_jax.evaluation.scores import Scorer
+from con2em_jax.files import absolute
 from con2em_jax.parallel.memory import explain_exhaustion
 from con2em_jax.storage import records
 from con2em_jax.storage.identity import Identity, data_differences
@@ -53,7 +55,7 @@ def evaluate(
     if microbatch is not None:
         config.train.microbatch = SETTINGS["train.microbatch"].check("train.microbatch", microbatch)
     model, cache = restore_as(identity, path, step, method, backbone), _cache(config.data, cache_dir)
-    splits = _own_splits(identity, cache, root) if data is None else _new_sites(identity, cache, _absolute(data))
+    splits = _own_splits(identity, cache, root) if data is None else _new_sites(identity, cache, absolute(data))
 
     parts = splits.validation + splits.test
     with explain_exhaustion(model._predictor.batch_size // jax.local_device_count()):
@@ -72,7 +74,7 @@ def evaluate(
 
 def _cache(data: ConfigDict, cache_dir: PathLike | None) -> Cache:
     if cache_dir is not None:
-        data.cache_dir = cache_dir and str(_absolute(cache_dir))
+        data.cache_dir = cache_dir and str(absolute(cache_dir))
     elif not Path(data.cache_dir).is_dir():  # the run's own may be on another machine
         data.cache_dir = ""
     return Cache.of(data)
@@ -91,7 +93,7 @@ def _prepare_again(identity: Identity, cache: Cache, moved_to: PathLike | None) 
         raise UserError(
             f"The run's data is no longer at {config.data.root}. Say where it is: --config.data.root=FOLDER."
         )
-    root = str(_absolute(moved_to)) if moved_to else config.data.root
+    root = str(absolute(moved_to)) if moved_to else config.data.root
     dataset = cache.prepare(find_collection(config.data.name, root, config.trial))
     if differences := data_differences(identity.data, dataset.describe()):
         listed = "".join(f"\n  {line}" for line in differences)
@@ -110,7 +112,3 @@ def _new_sites(identity: Identity, cache: Cache, path: Path) -> Splits:
         console.note("The run's prepared data is not at hand, so the new images are not checked for leaks from it.")
         warn_of(check_new_sites(splits, None))
     return splits
-
-
-def _absolute(path: PathLike) -> Path:
-    return Path(path).expanduser().absolute()

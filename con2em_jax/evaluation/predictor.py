@@ -1,11 +1,11 @@
 """The encoder and a method's predictor as one function of images, on the devices."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
@@ -28,6 +28,20 @@ def head_on_features(params: Params, query: Query) -> jax.Array:
     return affine(params["head"], query.encode(query.images))
 
 
+def logits_and_features(
+    encoder: nn.Module, method: Method, config: ConfigDict, variables: Mapping[str, Any], pixels: Any, real: Any
+) -> tuple[jax.Array, jax.Array]:
+    """[n, K] and [n, F], of uint8 images. Where an image alone is no input for the encoder, as in ARM, F is 0."""
+    images = normalise(pixels, config.data.inputs)
+    features = jnp.zeros((len(images), 0)) if method.extra_channels else encode(encoder, variables, images)
+
+    def encode_once(asked: jax.Array) -> jax.Array:
+        return features if asked is images else encode(encoder, variables, asked)
+
+    query = Query(images, real, encode_once, config.train.batch_size)
+    return (method.predict or head_on_features)(variables["params"], query), features
+
+
 class Predictor:
     """Computes logits in batches of one size, so that it compiles once. Each device answers a query of its own."""
 
@@ -36,14 +50,13 @@ class Predictor:
         share = method.test_batch or min(config.train.microbatch or IMAGES_AT_ONCE, IMAGES_AT_ONCE)
         self.batch_size = devices.count * share
 
-        def logits(variables: Mapping[str, Any], asked: tuple[jax.Array, jax.Array]) -> jax.Array:
-            images, real = normalise(asked[0], config.data.inputs), asked[1]
-            query = Query(images, real, functools.partial(encode, encoder, variables), config.train.batch_size)
-            return gather((method.predict or head_on_features)(variables["params"], query), self.batch_size, axis=0)
+        def answer(variables: Mapping[str, Any], asked: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
+            found = logits_and_features(encoder, method, config, variables, *asked)
+            return tuple(gather(values, self.batch_size, axis=0) for values in found)
 
         # (replicated variables, (uint8 images [local devices, b, H, W, 3], which of them are real [local devices, b]))
-        # → [batch_size, K], on every host
-        self.logits = devices.pmap(logits)
+        # → logits [batch_size, K] and features [batch_size, F], on every host
+        self.answer = devices.pmap(answer)
 
     def arrange(self, sizes: Sequence[int]) -> np.ndarray:
         """[batches, batch_size]: indices into the images of several domains laid end to end, and `PADDING`.

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from PIL import Image
 
-from con2em_jax import console, user_code
+from con2em_jax import console, files, user_code
 from con2em_jax.data import decoding
 from con2em_jax.data.crops import resize
 from con2em_jax.data.prepare import Cache
@@ -21,7 +21,7 @@ from con2em_jax.parallel.devices import Devices
 from con2em_jax.storage import records
 from con2em_jax.storage.checkpoints import PREDICTOR, Checkpoints, DamagedCheckpointError
 from con2em_jax.storage.identity import Identity
-from con2em_jax.storage.workdir import DIVERGED, DONE
+from con2em_jax.storage.layout import DIVERGED, DONE, DROPPED
 
 PathLike = str | os.PathLike[str]
 
@@ -55,7 +55,7 @@ class Model:
         while batch := [self._load(image) for _, image in zip(range(size), queue, strict=False)]:
             places = devices.places(size)
             padded = np.stack(batch)[np.minimum(places, len(batch) - 1)]
-            logits = self._predictor.logits(self._variables, devices.distribute((padded, places < len(batch))))
+            logits, _ = self._predictor.answer(self._variables, devices.distribute((padded, places < len(batch))))
             found.append(np.asarray(jax.nn.softmax(logits))[: len(batch)])
         return np.concatenate(found)
 
@@ -95,6 +95,8 @@ def restore_as(
             raise UserError(f"The run in {path} has not reached its first evaluation. Train it further.")
         step = records.select(written)["step"]
     kept = f"The steps kept are: {', '.join(map(str, checkpoints.steps())) or 'none'}."
+    if (path / DROPPED).exists() and not checkpoints.steps():
+        raise UserError(f"The weights in {path} were dropped to save space. Train its config again, in a new folder.")
     if step not in checkpoints.steps():
         raise UserError(f"{path} has no checkpoint of step {step}. {kept}")
     if not (path / DONE).exists():
@@ -124,4 +126,4 @@ def _named_again(key: str, stored: str, given: PathLike | None, needed: bool) ->
     given = os.fspath(given)
     if given != stored and not (user_code.is_file(given) and user_code.is_file(stored)):
         raise UserError(f"This run's {key} is {stored!r}, not {given!r}.")
-    return str(Path(given).expanduser().absolute()) if user_code.is_file(given) else given
+    return str(files.absolute(given)) if user_code.is_file(given) else given

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from con2em_jax import console
@@ -11,10 +12,15 @@ from con2em_jax.data.batches import evaluation_batch, read_ahead
 from con2em_jax.data.splits import Part, Splits
 from con2em_jax.evaluation.predictor import PADDING, Predictor
 
+SAMPLE = 500  # about this many images' features are kept, over all domains
+_NONE = np.empty((0, 0))
+
 
 class Score(NamedTuple):
     confusion: np.ndarray  # counts [true class, predicted class]
     loss: float  # the mean cross-entropy, over images of classes that the model has
+    logits: np.ndarray = _NONE  # [n, K]
+    sample: np.ndarray = _NONE  # the features of the part's first images, which lie in random order
 
     @property
     def images(self) -> int:
@@ -61,7 +67,13 @@ class Scorer:
         """A score for each part. `poll` hears of every batch, and may raise to stop."""
         examples = np.array([(part.domain, row) for part in parts for row in part.rows])
         devices, sizes = self.predictor.devices, [len(part.rows) for part in parts]
-        order, logits = self.predictor.arrange(sizes), []
+        order, share = self.predictor.arrange(sizes), -(-SAMPLE // len(self.splits.dataset.domains))
+        sampled = np.concatenate([np.arange(size) < share for size in sizes])[order] & (order != PADDING)
+        answers: list[Any] = []
+
+        def fetch(index: int) -> None:
+            logits, features = jax.device_get(answers[index])
+            answers[index] = logits, features[sampled[index]]
 
         def load(index: int) -> Any:
             own = order[index, devices.places(order.shape[1])]
@@ -72,20 +84,26 @@ class Scorer:
             shown = console.progress(batches, "Evaluating", total=len(order), unit="batch", disable=devices.host > 0)
             for index, images in enumerate(shown):
                 poll(index)
-                logits.append(self.predictor.logits(variables, images))
+                answers.append(self.predictor.answer(variables, images))
                 if index:  # fetched one behind, so that the device never waits for the host
-                    logits[-2] = np.asarray(logits[-2])
+                    fetch(index - 1)
+        fetch(len(order) - 1)
 
+        logits, features = map(np.concatenate, zip(*answers, strict=True))
         in_order = np.argsort(order.ravel())[-len(examples) :]  # the padding sorts first
-        by_part = np.split(np.concatenate([np.asarray(batch) for batch in logits])[in_order], np.cumsum(sizes)[:-1])
-        return [score(own, part.labels, len(self.splits.classes)) for own, part in zip(by_part, parts, strict=True)]
+        by_part = np.split(logits[in_order], np.cumsum(sizes)[:-1])
+        samples = np.split(features[np.argsort(order[sampled])], np.cumsum(np.minimum(sizes, share))[:-1])
+        return [
+            score(own, part.labels, len(self.splits.classes), sample)
+            for own, sample, part in zip(by_part, samples, parts, strict=True)
+        ]
 
 
-def score(logits: np.ndarray, labels: np.ndarray, num_classes: int) -> Score:
+def score(logits: np.ndarray, labels: np.ndarray, num_classes: int, sample: np.ndarray = _NONE) -> Score:
     """From logits [n, K] and labels [n]. A label of K or more, a class that training never saw, is always missed."""
     confusion = np.zeros((num_classes, num_classes), int)
     np.add.at(confusion, (labels, logits.argmax(axis=1)), 1)
     known = labels < logits.shape[1]
     with np.errstate(invalid="ignore"):  # the loop looks for a loss that is not finite
         losses = np.logaddexp.reduce(logits[known], axis=1) - logits[known, labels[known]]
-    return Score(confusion, float(losses.sum(dtype=float) / max(known.sum(), 1)))
+    return Score(confusion, float(losses.sum(dtype=float) / max(known.sum(), 1)), logits, sample)

@@ -111,14 +111,14 @@ class Method:
     def defaults_on(self, dataset: str) -> dict[str, Any]:
         """What the method sets on a data set, by dotted key."""
         own = {f"method.{key}": setting.default for key, setting in self.settings.items()}
-        return own | _on(dataset, self.presets)
+        return own | on_dataset(dataset, self.presets)
 
     def searches_on(self, dataset: str) -> dict[str, Search | None]:
         """How the method's settings are searched on a data set, and any others that it searches its own way."""
         own = {f"method.{key}": setting.search for key, setting in self.settings.items()}
-        return own | _on(dataset, self.searches)
+        return own | on_dataset(dataset, self.searches)
 
 
-def _on(dataset: str, table: ByDataset[T]) -> dict[str, T]:
+def on_dataset(dataset: str, table: ByDataset[T]) -> dict[str, T]:
     entries = (entry for names, entry in table.items() if dataset in ([names] if isinstance(names, str) else names))
     return {key: value for entry in entries for key, value in entry.items()}

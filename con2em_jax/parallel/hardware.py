@@ -34,11 +34,15 @@ def announce_devices() -> None:
 
 
 def count_gpus() -> int:
-    """The NVIDIA GPUs that this process may use, found without starting CUDA."""
+    return len(visible_gpus())
+
+
+def visible_gpus() -> list[str]:
+    """The NVIDIA GPUs that this process may use, as CUDA_VISIBLE_DEVICES names them. CUDA is not started."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return sum(name.strip() not in ("", "-1", "NoDevFiles") for name in visible.split(","))
+        return [name for name in map(str.strip, visible.split(",")) if name not in ("", "-1", "NoDevFiles")]
     try:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=20, check=True).stdout
     except (OSError, subprocess.SubprocessError):
-        return 0
-    return sum(line.startswith("GPU ") for line in listing.splitlines())
+        return []
+    return [str(index) for index in range(sum(line.startswith("GPU ") for line in listing.splitlines()))]

@@ -20,8 +20,8 @@ from flax import serialization, traverse_util
 
 from con2em_jax import files
 from con2em_jax.errors import UserError
+from con2em_jax.storage.layout import CHECKPOINTS
 
-NAME = "checkpoints"
 PREDICTOR, TRAINING = "predictor", "training"
 _PROGRESS = "progress.json"
 
@@ -34,7 +34,7 @@ class Checkpoints:
     """The checkpoints of one work directory. They hold host arrays, so they restore on any devices."""
 
     def __init__(self, workdir: Path) -> None:
-        self.folder = workdir.resolve() / NAME
+        self.folder = workdir.resolve() / CHECKPOINTS
 
     def steps(self) -> list[int]:
         return sorted(int(path.name) for path in self.folder.glob("*") if re.fullmatch(r"\d+", path.name))
@@ -75,6 +75,9 @@ class Checkpoints:
         for step in set(self.steps()) - set(steps):
             # Renamed first, since half a checkpoint must never pass for a whole one.
             shutil.rmtree((self.folder / str(step)).rename(self.folder / f"{step}{files.PARTIAL}"), ignore_errors=True)
+
+    def drop_training(self, step: int) -> None:
+        shutil.rmtree(self.folder / str(step) / TRAINING, ignore_errors=True)
 
     def set_aside(self, step: int) -> Path:
         """Moves a checkpoint out of the run's way, and deletes nothing."""

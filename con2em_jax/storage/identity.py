@@ -14,13 +14,10 @@ import con2em_jax
 from con2em_jax import config as configs
 from con2em_jax import console, files, user_code
 from con2em_jax.errors import UserError
-from con2em_jax.methods import source_files
+from con2em_jax.methods import find_method, source_files
+from con2em_jax.settings import FREE_SETTINGS
+from con2em_jax.storage.layout import CONFIG, FORMAT, VERSION
 
-NAME = "config.json"
-FORMAT, VERSION = "con2em-workdir", 1  # covers all of a work directory's files
-
-# These don't change what a run learns.
-_FREE = configs.HOST_SETTINGS | {"train.microbatch", "train.log_every", "train.profile_steps"}
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tensorflow-datasets", "grain", "numpy", "pillow")
 
 
@@ -47,17 +44,18 @@ class Identity:
             "classes": self.classes,
             "data": self.data,
             "weights": {"name": self.config.model.weights, "sha256": self.weights_sha256},
+            "method_title": find_method(self.config.method.name).title,
             "method_sha256": self.method_sha256,
             "own_predictor": self.own_predictor,
             "versions": versions | {name: importlib.metadata.version(name) for name in _LIBRARIES},
         }
-        files.write_atomically(workdir / NAME, json.dumps(content, indent=2) + "\n")
+        files.write_atomically(workdir / CONFIG, json.dumps(content, indent=2) + "\n")
 
     @classmethod
     def read(cls, workdir: Path) -> "Identity":
-        path = workdir / NAME
+        path = workdir / CONFIG
         if not path.is_file():
-            raise UserError(f"{workdir} is not a work directory: it has no {NAME}. Give the --workdir of a run.")
+            raise UserError(f"{workdir} is not a work directory: it has no {CONFIG}. Give the --workdir of a run.")
         try:
             content = json.loads(path.read_bytes())
             if content.get("format") != FORMAT:
@@ -69,7 +67,7 @@ class Identity:
                 )
             config = configs.validate(ConfigDict(content["config"]), stored=True)
             hashes = content["weights"]["sha256"], content["method_sha256"]
-            return cls(config, content["classes"], content["data"], *hashes, content["own_predictor"])
+            return cls(config, content["classes"], content["data"], *hashes, content.get("own_predictor", False))
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"Cannot read {path}: {error!r}. Restore it, or choose another --workdir.") from error
 
@@ -89,7 +87,7 @@ def config_differences(stored: ConfigDict, given: ConfigDict, reached: int) -> l
         names = sorted({name.strip() for name in values["data.test_domains"].split(",")} - {""})
         values["data.test_domains"] = ",".join(names)
         values |= {key: Path(values[key]).name for key in configs.CODE_SETTINGS}  # a user's file may have moved
-    free = _FREE | ({"train.steps"} if given.train.steps >= reached else set())
+    free = FREE_SETTINGS | ({"train.steps"} if given.train.steps >= reached else set())
     return [
         f"{key}: was {was[key]!r}, now {now[key]!r}" for key in was if key in now.keys() - free and was[key] != now[key]
     ]

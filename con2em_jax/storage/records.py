@@ -7,14 +7,14 @@ from typing import Any
 
 from con2em_jax import files
 from con2em_jax.errors import UserError
+from con2em_jax.storage.layout import RECORDS
 
-NAME = "results.jsonl"
 Record = dict[str, Any]
 
 
 def read(workdir: Path) -> list[Record]:
     """The whole lines. A last line that was cut short is left out, and its evaluation is made again."""
-    path = workdir / NAME
+    path = workdir / RECORDS
     lines = path.read_bytes().splitlines() if path.is_file() else []
     records = []
     for number, line in enumerate(lines, 1):
@@ -28,7 +28,7 @@ def read(workdir: Path) -> list[Record]:
 
 
 def write(workdir: Path, records: Sequence[Record]) -> None:
-    files.write_atomically(workdir / NAME, "".join(json.dumps(record) + "\n" for record in records))
+    files.write_atomically(workdir / RECORDS, "".join(json.dumps(record) + "\n" for record in records))
 
 
 def select(records: Sequence[Record]) -> Record:

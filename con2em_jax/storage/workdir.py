@@ -14,10 +14,11 @@ import filelock
 
 from con2em_jax import console, files
 from con2em_jax.errors import DivergedError, UserError
-from con2em_jax.storage import identity, records
+from con2em_jax.storage import details, identity, records
 from con2em_jax.storage.checkpoints import PREDICTOR, TRAINING, Checkpoints, DamagedCheckpointError
+from con2em_jax.storage.layout import CONFIG, DIVERGED, DONE, DROPPED, LOCK, RECORDS, SUMMARY
 
-SUMMARY, DONE, DIVERGED = "summary.json", "done", "diverged"
+KEEP = ("all", "model", "records")  # what a run that has ended can be cut down to
 _HARMLESS_SUFFIXES = (".log", ".out", ".err", files.PARTIAL)  # a scheduler's logs may arrive before the run does
 
 
@@ -34,9 +35,9 @@ class Workdir:
         with files.writing_to(self.path):
             self._refuse_foreign()
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(self.path / ".lock")
+            lock = filelock.FileLock(self.path / LOCK)
             try:
-                lock.acquire(blocking=False)
+                lock.acquire(timeout=0.5)  # `is_busy` holds it for a moment
             except filelock.Timeout:
                 raise UserError(
                     f"Another process is training in {self.path}. Wait for it, or choose another --workdir."
@@ -46,9 +47,20 @@ class Workdir:
         finally:
             lock.release()
 
+    def is_busy(self) -> bool:
+        """Whether a process is training here."""
+        with contextlib.suppress(PermissionError):  # someone else's run
+            try:
+                if (self.path / LOCK).exists():
+                    with filelock.FileLock(self.path / LOCK, blocking=False):
+                        pass
+            except filelock.Timeout:
+                return True
+        return False
+
     def identity(self) -> identity.Identity | None:
         """The run that the directory holds. One that ended before it saved anything binds nobody."""
-        begun = self.checkpoints.steps() or any((self.path / name).exists() for name in (records.NAME, DIVERGED))
+        begun = self.checkpoints.steps() or any((self.path / name).exists() for name in (RECORDS, DIVERGED))
         return identity.Identity.read(self.path) if begun else None
 
     def outcome(self, steps: int) -> dict[str, Any] | None:
@@ -63,6 +75,8 @@ class Workdir:
 
     def resume(self) -> tuple[int, dict[str, Any], dict[str, Any]] | None:
         """Winds the directory back to its newest sound checkpoint, and returns its step, its trees and its progress."""
+        if (self.path / DROPPED).exists():
+            raise UserError(f"{self.path} cannot go on: its optimizer state was dropped. Choose a new --workdir.")
         self.checkpoints.remove_leftovers()
         written, steps = records.read(self.path), self.checkpoints.steps()
         found = None
@@ -82,7 +96,7 @@ class Workdir:
             )
 
         with files.writing_to(self.path):
-            for name in (DONE, SUMMARY):
+            for name in (DONE, SUMMARY, *details.NAMES.values()):
                 (self.path / name).unlink(missing_ok=True)
             if found:
                 records.write(self.path, self.records)
@@ -90,7 +104,10 @@ class Workdir:
                     console.note(f"Moved the checkpoint of step {later} to {self.checkpoints.set_aside(later)}.")
         return found
 
-    def add_record(self, record: records.Record) -> None:
+    def add_record(self, record: records.Record, *found: details.Confusion | details.Sample) -> None:
+        """The details wait in their step's checkpoint, until it is known which step is selected."""
+        for detail in found:
+            details.write(self.checkpoints.folder / str(record["step"]), detail)
         self.records.append(record)
         records.write(self.path, self.records)
         self.prune()
@@ -106,8 +123,23 @@ class Workdir:
 
     def finish(self, summary: dict[str, Any]) -> None:
         self.prune(latest=1)
+        for name in details.NAMES.values():
+            if (kept := self.checkpoints.folder / str(summary["selected_step"]) / name).exists():
+                files.write_atomically(self.path / name, kept.read_bytes())
         files.write_atomically(self.path / SUMMARY, json.dumps(summary, indent=2) + "\n")
         files.write_atomically(self.path / DONE, "")
+
+    def cut_down(self, keep: str) -> None:
+        """Frees the space of a run that has ended: all but the selected "model", or all but the "records"."""
+        if keep == "all" or not self.checkpoints.steps():
+            return
+        has_model = keep == "model" and (self.path / DONE).exists()
+        selected = [records.select(records.read(self.path))["step"]] if has_model else []
+        files.write_atomically(self.path / DROPPED, "model\n" if has_model else "records\n")
+        with files.writing_to(self.path):
+            self.checkpoints.keep_only(selected)
+            for step in selected:
+                self.checkpoints.drop_training(step)
 
     def mark_diverged(self, message: str) -> None:
         files.write_atomically(self.path / DIVERGED, message + "\n")
@@ -116,7 +148,7 @@ class Workdir:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"--workdir must be a folder, and {self.path} is a file.")
         names = sorted(path.name for path in self.path.glob("[!.]*") if path.suffix not in _HARMLESS_SUFFIXES)
-        if identity.NAME in names:
+        if CONFIG in names:
             identity.Identity.read(self.path)  # raises unless it is ours
         elif names:
             raise UserError(

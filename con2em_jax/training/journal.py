@@ -6,16 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+import numpy as np
 from ml_collections import ConfigDict
 
 from con2em_jax import console
-from con2em_jax.config import DATASETS
+from con2em_jax.data.catalog import DATASETS
 from con2em_jax.data.splits import HOLDOUT, Part, Splits
 from con2em_jax.errors import Interrupted
 from con2em_jax.evaluation import summary
 from con2em_jax.evaluation.scores import Score
 from con2em_jax.methods import find_method
 from con2em_jax.parallel import hosts
+from con2em_jax.storage.details import Confusion, Sample, principal_components
 from con2em_jax.storage.events import Events
 from con2em_jax.storage.workdir import Workdir
 from con2em_jax.text import printable
@@ -89,7 +91,7 @@ class Journal:
         }
 
         def write() -> None:
-            self._workdir.add_record(record)
+            self._workdir.add_record(record, *_details(splits, parts, scores))
             scalars = {f"{name}/validation": record[f"val_{name}"] for name in summary.METRICS}
             for part, score in zip(parts, scores, strict=True):
                 scalars[f"accuracy/{printable(splits.dataset.domains[part.domain])}/{part.name}"] = score.accuracy
@@ -99,6 +101,18 @@ class Journal:
             console.note(f"Step {step}: loss {means['loss']:.3f}, {validation}")
 
         hosts.on_lead(write)
+
+
+def _details(splits: Splits, parts: Sequence[Part], scores: Sequence[Score]) -> tuple[Confusion, Sample]:
+    reported = list(zip(parts, scores, strict=True))[: len(splits.validation + splits.test)]
+    domains = np.array([part.domain for part, _ in reported])
+    confusion = Confusion(domains, np.array(splits.classes), np.stack([score.confusion for _, score in reported]))
+    sample = Sample(
+        domains=domains.repeat([len(score.sample) for _, score in reported]),
+        labels=np.concatenate([part.labels[: len(score.sample)] for part, score in reported]),
+        features=principal_components(np.concatenate([score.sample for _, score in reported])),
+    )
+    return confusion, sample
 
 
 def _domainbed_keys(config: ConfigDict, splits: Splits) -> dict[str, Any]:
@@ -114,10 +128,10 @@ def _domainbed_keys(config: ConfigDict, splits: Splits) -> dict[str, Any]:
         },
         "args": {
             "dataset": DATASETS[config.data.name],
-            "algorithm": find_method(config.method.name).title,
+            "algorithm": f"{find_method(config.method.name).title} {config.label}".strip(),
             "test_envs": [part.domain for part in splits.test],
             "trial_seed": config.trial,
-            "hparams_seed": 0,
+            "hparams_seed": config.draw,
             "seed": config.seed,
             "holdout_fraction": HOLDOUT,
         },

@@ -12,16 +12,17 @@ from ml_collections import ConfigDict
 from con2em_jax import config as configs
 from con2em_jax import console, user_code
 from con2em_jax.data import checks, report
-from con2em_jax.data.catalog import BENCHMARKS
+from con2em_jax.data.catalog import BENCHMARKS, find_targets
 from con2em_jax.data.locate import find_collection
 from con2em_jax.data.prepare import Cache
-from con2em_jax.data.splits import Splits, find_targets, split
+from con2em_jax.data.splits import Splits, split
 from con2em_jax.errors import DivergedError, UserError
 from con2em_jax.evaluation.summary import summarise
 from con2em_jax.models.weights import load_weights, locate_weights
 from con2em_jax.parallel import hardware, hosts
 from con2em_jax.parallel.devices import Devices
 from con2em_jax.parallel.memory import explain_exhaustion
+from con2em_jax.settings import HOST_SETTINGS
 from con2em_jax.storage import records
 from con2em_jax.storage.identity import Identity, code_hash, config_differences, data_differences
 from con2em_jax.storage.workdir import Workdir
@@ -148,7 +149,7 @@ class _Run:
 
 def _check_hosts_match(config: ConfigDict, splits: Splits) -> None:
     """Hosts that differ would hang, or train on a mixture without a word."""
-    own = {key: value for key, value in configs.flatten(config).items() if key not in configs.HOST_SETTINGS}
+    own = {key: value for key, value in configs.flatten(config).items() if key not in HOST_SETTINGS}
     lead, *others = hosts.exchange(own | {"data": splits.dataset.fingerprint, "devices": jax.local_device_count()})
     for host, other in enumerate(others, 1):
         if differing := [key for key in lead if lead[key] != other.get(key)]:

@@ -53,7 +53,9 @@ class Setup:
 
     def fresh_state(self, pretrained: dict[str, Any] | None) -> TrainState:
         if pretrained:
-            variables = add_input_channels(pretrained, self._encoder_shapes)
+            variables = (
+                add_input_channels(pretrained, self._encoder_shapes) if self.method.extra_channels else pretrained
+            )
         else:
             image = _blank_image(self._config, self.method.extra_channels)
             variables = jax.jit(self.trainer.encoder.init)(jax.random.fold_in(self._key, ENCODER), image)

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from con2em_jax import restore, train
-from con2em_jax.storage import identity
+from con2em_jax.storage import layout
 from con2em_jax.storage.checkpoints import Checkpoints
 from tests import toys
 
@@ -39,5 +39,5 @@ with tempfile.TemporaryDirectory() as scratch:
     probabilities = restore(workdir).probabilities(sorted(root.glob("south/*/*")))
     Path(scratch, "probabilities.json").write_text(json.dumps(probabilities.tolist()))
     shutil.rmtree(config.data.cache_dir)
-    with tarfile.open(Path(__file__).with_name(f"workdir_v{identity.VERSION}.tar.xz"), "x:xz") as archive:
+    with tarfile.open(Path(__file__).with_name(f"workdir_v{layout.VERSION}.tar.xz"), "x:xz") as archive:
         archive.add(scratch, ".")

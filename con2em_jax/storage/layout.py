@@ -1,0 +1,16 @@
+"""The names of a work directory's files, and the version of their formats. docs/runs.md describes each."""
+
+FORMAT, VERSION = "con2em-workdir", 1
+
+CONFIG = "config.json"
+RECORDS = "results.jsonl"
+SUMMARY = "summary.json"
+CONFUSION = "confusion.npz"
+FEATURES = "features.npz"
+CHECKPOINTS = "checkpoints"
+LOCK = ".lock"
+
+# Markers.
+DONE = "done"
+DIVERGED = "diverged"
+DROPPED = "dropped"  # holds what is left of the checkpoints: "model" or "records"
