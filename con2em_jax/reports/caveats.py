@@ -1,0 +1,89 @@
+"""What a reader must know before comparing a table's rows."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from con2em_jax.reports.runs import Run
+from con2em_jax.reports.selection import TRAINING_DOMAIN, Pick
+from con2em_jax.reports.tables import Row, Table, grouped
+from con2em_jax.text import counted, some
+
+
+class Caveat(NamedTuple):
+    kind: str  # "conditions", "budget" or "code"
+    text: str
+    rows: list[str]  # those that it flags
+
+
+def find_caveats(table: Table) -> list[Caveat]:
+    shown = {row.name for row in table.rows}
+    done = [run for run in table.runs if run.state == "done" and run.row in shown]
+    return [*_conditions(table, done), *_budgets(table), *_code(done)]
+
+
+def budgets(table: Table) -> dict[str, str]:
+    """How many settings each row chose from, in words. A setting that diverged was tried too."""
+    by_row = grouped((run for run in table.runs if run.state != "unfinished"), lambda run: run.row)
+    return {row.name: _budget(row, by_row[row.name], table.rule is TRAINING_DOMAIN) for row in table.rows}
+
+
+def _budget(row: Row, runs: list[Run], by_validation: bool) -> str:
+    cells = grouped(runs, lambda run: (run.targets, run.repeat))
+    tried = {key: len({run.candidate for run in own}) for key, own in cells.items()}
+    first = min(repeat for _, repeat in tried)
+    searched, later = ([n for (_, repeat), n in tried.items() if (repeat == first) == side] for side in (True, False))
+    if set(later) == {1} and min(searched) > 1 and (not by_validation or all(map(_repeats_one, row.picks.values()))):
+        return f"budget protocol, {_span(searched)} in trial {first.trial} and then its winner"
+    return _span(tried.values())
+
+
+def _repeats_one(picks: Mapping[Any, Pick]) -> bool:
+    return len({pick.run.candidate for pick in picks.values()}) == 1
+
+
+def _span(counts: Iterable[int]) -> str:
+    low, *_, high = sorted(counts) * 2
+    return counted(high, "setting") if low == high else f"{low} to {high} settings"
+
+
+def _budgets(table: Table) -> Iterator[Caveat]:
+    by_row = budgets(table)
+    by_budget = grouped(by_row, by_row.__getitem__)
+    if len(by_budget) > 1:
+        others = [name for name in by_row if by_row[name] != by_row[table.rows[0].name]]
+        yield Caveat("budget", f"The search budgets differ: {_listed(by_budget)}.", others)
+
+
+def _conditions(table: Table, runs: list[Run]) -> Iterator[Caveat]:
+    for aspect in dict.fromkeys(aspect for run in runs for aspect in run.conditions):
+        known = [run for run in runs if aspect in run.conditions]
+        # ColoredMNIST is coloured anew in each trial.
+        by_trial = aspect == "data" and table.dataset == "ColoredMNIST"
+        for group in grouped(known, lambda run: by_trial and run.repeat.trial).values():  # noqa: B023
+            rows = {value: _rows(own) for value, own in grouped(group, lambda run: run.conditions[aspect]).items()}  # noqa: B023
+            if len(rows) > 1:
+                usual = next((value for value in rows if table.rows[0].name in rows[value]), None)
+                others = sorted({name for value, names in rows.items() if value != usual for name in names})
+                yield Caveat(
+                    "conditions", f"These rows don't compare: they differ in {aspect}: {_listed(rows)}.", others
+                )
+                break
+
+
+def _code(runs: list[Run]) -> Iterator[Caveat]:
+    ours = (run for run in runs if run.is_ours)
+    for own in grouped(ours, lambda run: run.row.removesuffix(run.stored.get("label", "")).strip()).values():
+        by_code = grouped(own, lambda run: str(run.code)[:8])
+        if len(by_code) > 1:
+            versions = "; ".join(f"{code} in {counted(len(made), 'run')}" for code, made in by_code.items())
+            yield Caveat(
+                "code", f"The method's code differs among the runs of {some(_rows(own))}: {versions}.", _rows(own)
+            )
+
+
+def _rows(runs: Iterable[Run]) -> list[str]:
+    return list(dict.fromkeys(run.row for run in runs))
+
+
+def _listed(rows_by_value: Mapping[Any, list[str]]) -> str:
+    return "; ".join(f"{value or 'none'} for {some(rows)}" for value, rows in rows_by_value.items())

@@ -1,0 +1,102 @@
+"""Tables as cells of text, which the terminal, LaTeX and the page then set in their own ways."""
+
+import csv
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from con2em_jax.data.catalog import BENCHMARKS
+from con2em_jax.reports.caveats import budgets, find_caveats
+from con2em_jax.reports.selection import TRAINING_DOMAIN, Targets
+from con2em_jax.reports.tables import Curve, Row, Table, grouped
+
+LEGEND = (
+    "Accuracy on the target in percent: the mean ± error over n repeats, where the error is the population deviation"
+    " over √n, as in DomainBed. A difference is paired by repeat, and has Student's 95% interval. An interval that"
+    " holds 0 cannot be told from noise."
+)
+EMPTY = "-"
+_MARKS = {"conditions": "!", "budget": "†", "code": "‡"}
+_QUOTED = Path(__file__).with_name("paper.csv")  # Tables III and V to X of Cao and Chen
+
+
+class Grid(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    notes: Sequence[str] = ()
+
+
+def of_table(table: Table) -> Grid:
+    caveats, columns = find_caveats(table), table.columns
+    validates, compares = table.rule is TRAINING_DOMAIN, table.baseline and len(table.rows) > 1
+
+    def line(row: Row) -> list[str]:
+        marks = "".join(dict.fromkeys(_MARKS[caveat.kind] for caveat in caveats if row.name in caveat.rows))
+        cells = [f"{row.name} {marks}".strip(), *_accuracies(row, columns, validates)]
+        return [*cells, _difference(row, table)] if compares else cells
+
+    header = ["method", *map(table.heading, columns), "Avg", "n", *["validation"] * validates]
+    if table.baseline and compares:
+        header.append(f"minus {table.baseline.name}")
+    notes = [f"{_MARKS[caveat.kind]} {caveat.text}" for caveat in caveats]
+    if len(tried := set(budgets(table).values())) == 1:
+        notes.insert(0, f"Search: {tried.pop()}.")
+    return Grid(f"{scope(table)}: {table.rule.title}", header, list(map(line, table.rows)), notes)
+
+
+def of_curve(table: Table, curve: Curve) -> Grid:
+    rows = [[row.name, *_accuracies(row, table.columns, validates=True)] for row in curve.points.values()]
+    header = [curve.key, *map(table.heading, table.columns), "Avg", "n", "validation"]
+    note = "To choose a value by the targets' columns is to use the oracle."
+    return Grid(f"{scope(table)}: {curve.row}, by {curve.key}", header, rows, [note])
+
+
+def overviews(tables: Sequence[Table]) -> Iterator[Grid]:
+    """As the paper's Table I: a column for each data set."""
+    for rule, own in grouped((table for table in tables if table.num_targets == 1), lambda table: table.rule).items():
+        if len(own) < 2:
+            continue
+        averages = [{row.name: row.average(table.columns) for row in table.rows} for table in own]
+        rows = []
+        for name in dict.fromkeys(name for column in averages for name in column):
+            cells = [column.get(name) for column in averages]
+            means = [cell.mean for cell in cells if cell]
+            overall = f"{100 * np.mean(means):.1f}" if len(means) == len(cells) else EMPTY
+            rows.append([name, *(str(cell or EMPTY) for cell in cells), overall])
+        header = ["method", *(table.dataset for table in own), "Avg"]
+        yield Grid(f"All data sets: {rule.title}", header, rows, ["Each data set's own table has n and the caveats."])
+
+
+def quoted(table: Table) -> Grid | None:
+    """The paper's figures for a table's rows."""
+    domains = next((tuple(known.domains) for known in BENCHMARKS.values() if known.title == table.dataset), None)
+    if table.rule is not TRAINING_DOMAIN or table.num_targets > 1 or domains != table.domains:
+        return None
+    with _QUOTED.open(encoding="utf-8") as file:
+        printed = {name: cells for dataset, name, *cells in csv.reader(file) if dataset == table.dataset}
+    rows = [[f"{row.name} (quoted)", *printed[row.name]] for row in table.rows if row.name in printed]
+    note = "Not measured here. The paper trains for 5,000 steps after a search, and on photos uses ResNet-50."
+    title = f"{table.dataset}: quoted from Cao and Chen, arXiv 2412.10089"
+    return Grid(title, ["method", *table.domains, "Avg"], rows, [note]) if rows else None
+
+
+def scope(table: Table) -> str:
+    if table.num_targets == 1:
+        return table.dataset
+    single_source = table.num_targets == len(table.domains) - 1
+    return f"{table.dataset}, {'one source' if single_source else f'{table.num_targets} targets at once'}"
+
+
+def _accuracies(row: Row, columns: Sequence[Targets], validates: bool) -> list[str]:
+    cells = [str(row.cell(targets)) if targets in row.picks else EMPTY for targets in columns]
+    counts = [len(row.picks.get(targets, ())) for targets in columns]
+    n = str(counts[0]) if len(set(counts)) == 1 else "/".join(map(str, counts))
+    return [*cells, str(row.average(columns) or EMPTY), n, *[f"{100 * row.score():.1f}"] * validates]
+
+
+def _difference(row: Row, table: Table) -> str:
+    difference = row.difference(table.baseline, table.columns)
+    return f"{difference} n={difference.n}" if difference else "" if row is table.baseline else EMPTY

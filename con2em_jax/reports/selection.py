@@ -1,0 +1,81 @@
+"""The three rules by which a run and a step are chosen. Gulrajani and Lopez-Paz, arXiv 2007.01434, section 3.1.
+
+A rule sees the finished runs of one method in one repeat, and answers for one set of targets.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from con2em_jax.reports.runs import Run
+
+Targets = tuple[int, ...]
+Pool = Mapping[Targets, Mapping[str, Run]]  # by targets, then by candidate
+
+
+class Pick(NamedTuple):
+    run: Run
+    place: int  # among the run's evaluations
+    score: float  # what the rule judged it by
+
+    @property
+    def step(self) -> int:
+        return int(self.run.steps[self.place])
+
+    @property
+    def accuracy(self) -> float:
+        """The mean over the targets' in parts."""
+        return float(self.run.inside[self.place, list(self.run.targets)].mean())
+
+
+def best_step(run: Run, scores: np.ndarray) -> Pick:
+    """The earliest on a tie. Equal means of different terms may differ in their last bit."""
+    place = int(np.nan_to_num(scores, nan=-np.inf).round(12).argmax())
+    return Pick(run, place, float(scores[place]))
+
+
+def training_domain(pool: Pool, targets: Targets) -> Pick | None:
+    """The best mean over the sources' out parts."""
+    return _best(best_step(run, run.validation) for run in pool[targets].values())
+
+
+def leave_one_domain_out(pool: Pool, targets: Targets) -> Pick | None:
+    """The best mean accuracy on a source's in part, each from a run that held out that source as well as the target."""
+    picks = []
+    for candidate, run in pool[targets].items() if len(targets) == 1 else ():
+        scores = []
+        for source in (domain for domain in range(len(run.domains)) if domain not in targets):
+            fold = pool.get(tuple(sorted((*targets, source))), {}).get(candidate)
+            by_step = dict(zip(fold.steps.tolist(), fold.inside[:, source].tolist(), strict=True)) if fold else {}
+            scores.append([by_step.get(step, np.nan) for step in run.steps.tolist()])
+        picks.append(best_step(run, np.mean(scores, axis=0)))
+    return _best(picks)
+
+
+def oracle(pool: Pool, targets: Targets) -> Pick | None:
+    """The best last step, on the targets' own out parts."""
+    last = (
+        Pick(run, len(run.steps) - 1, float(run.outside[-1, list(targets)].mean())) for run in pool[targets].values()
+    )
+    return _best(last)
+
+
+def _best(picks: Iterable[Pick]) -> Pick | None:
+    """The lowest draw on a tie, so the defaults win one."""
+    scored = (pick for pick in picks if not np.isnan(pick.score))
+    return max(scored, key=lambda pick: (round(pick.score, 12), -pick.run.draw), default=None)
+
+
+class Rule(NamedTuple):
+    key: str
+    title: str
+    choose: Callable[[Pool, Targets], Pick | None]
+
+
+TRAINING_DOMAIN = Rule("training_domain", "training-domain validation", training_domain)
+RULES = (
+    TRAINING_DOMAIN,
+    Rule("leave_one_domain_out", "leave-one-domain-out validation", leave_one_domain_out),
+    Rule("oracle", "oracle, which selects on the target and so is no fair estimate", oracle),
+)

@@ -1,0 +1,129 @@
+"""From runs to tables: a row for each method, a column for each target, and the chosen run of each repeat."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from con2em_jax.reports.runs import Repeat, Run
+from con2em_jax.reports.selection import RULES, Pick, Pool, Rule, Targets, best_step
+from con2em_jax.reports.statistics import Difference, Mean
+
+K = TypeVar("K", bound=Hashable)
+T = TypeVar("T")
+Picks = Mapping[Targets, Mapping[Repeat, Pick]]
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    picks: Picks
+
+    def cell(self, targets: Targets) -> Mean:
+        return Mean.of(pick.accuracy for pick in self.picks[targets].values())
+
+    def average(self, columns: Sequence[Targets]) -> Mean | None:
+        """The mean of the cells, if none is empty. Its error and n are those of the repeats that every cell has."""
+        if not all(targets in self.picks for targets in columns):
+            return None
+        mean, whole = float(np.mean([self.cell(targets).mean for targets in columns])), self._by_repeat(columns)
+        return Mean.of(whole.values())._replace(mean=mean) if whole else Mean(mean, None, 0)
+
+    def score(self) -> float:
+        """The mean of what the rule selected by."""
+        return float(np.mean([np.mean([pick.score for pick in cell.values()]) for cell in self.picks.values()]))
+
+    def difference(self, baseline: "Row | None", columns: Sequence[Targets]) -> Difference | None:
+        """Of the means over `columns`, paired by repeat. Targets share a repeat's splits, so they count as one pair."""
+        if baseline is None or baseline is self:
+            return None
+        own, other = self._by_repeat(columns), baseline._by_repeat(columns)
+        differences = [own[repeat] - other[repeat] for repeat in own if repeat in other]
+        return Difference.of(differences) if differences else None
+
+    def _by_repeat(self, columns: Sequence[Targets]) -> dict[Repeat, float]:
+        cells = [self.picks.get(targets, {}) for targets in columns]
+        repeats = (repeat for repeat in cells[0] if all(repeat in cell for cell in cells))
+        return {repeat: float(np.mean([cell[repeat].accuracy for cell in cells])) for repeat in repeats}
+
+
+@dataclass(frozen=True)
+class Table:
+    dataset: str
+    domains: tuple[str, ...]
+    rule: Rule
+    columns: list[Targets]  # each with as many targets
+    rows: list[Row]
+    baseline: Row | None
+    runs: list[Run]  # all with these columns' targets, chosen or not, finished or not
+
+    @property
+    def num_targets(self) -> int:
+        return len(self.columns[0])
+
+    def heading(self, targets: Targets) -> str:
+        if len(targets) > 1 and len(targets) == len(self.domains) - 1:
+            return "from " + next(name for index, name in enumerate(self.domains) if index not in targets)
+        return " + ".join(self.domains[index] for index in targets)
+
+
+class Curve(NamedTuple):
+    """A row's accuracy against the one setting in which its runs differ."""
+
+    row: str
+    key: str
+    points: dict[float, Row]  # each with the steps that training-domain validation selects
+
+
+def make_tables(runs: Iterable[Run], baseline: str) -> Iterator[Table]:
+    """For each data set, number of targets and rule that the runs allow."""
+    for (dataset, domains), own in grouped(runs, lambda run: (run.dataset, run.domains)).items():
+        by_row = grouped(own, lambda run: run.row)
+        order = sorted(by_row, key=lambda name: (name != baseline, name.casefold()))
+        pools = {name: _pools(by_row[name]) for name in order}
+        for count, members in sorted(grouped(own, lambda run: len(run.targets)).items()):
+            for rule in RULES if count else ():
+                rows = [Row(name, picks) for name in order if (picks := _choose(rule, pools[name], count))]
+                if columns := sorted({targets for row in rows for targets in row.picks}):
+                    first = rows[0] if rows[0].name == baseline else None
+                    yield Table(dataset, domains, rule, columns, rows, first, members)
+
+
+def find_curves(table: Table) -> Iterator[Curve]:
+    for name, runs in grouped((run for run in table.runs if run.state == "done"), lambda run: run.row).items():
+        settings = [own[0].settings for own in grouped(runs, lambda run: run.candidate).values()]
+        shared = (key for key in settings[0] if key != "hparams_seed" and all(key in own for own in settings))
+        varied = [key for key in shared if any(own[key] != settings[0][key] for own in settings)]
+        if len(settings) < 3 or len(varied) != 1 or type(settings[0][varied[0]]) not in (int, float):
+            continue
+        points: dict[float, dict[Targets, dict[Repeat, Pick]]] = {}
+        for run in runs:
+            picks = points.setdefault(run.settings[varied[0]], {})
+            picks.setdefault(run.targets, {})[run.repeat] = best_step(run, run.validation)
+        yield Curve(name, varied[0], {value: Row(f"{value:g}", points[value]) for value in sorted(points)})
+
+
+def _pools(runs: Iterable[Run]) -> dict[Repeat, Pool]:
+    pools: dict[Repeat, dict[Targets, dict[str, Run]]] = {}
+    for run in (run for run in runs if run.state == "done"):
+        pools.setdefault(run.repeat, {}).setdefault(run.targets, {}).setdefault(
+            run.candidate, run
+        )  # a copy counts once
+    return dict(sorted(pools.items()))
+
+
+def _choose(rule: Rule, pools: Mapping[Repeat, Pool], count: int) -> Picks:
+    picks: dict[Targets, dict[Repeat, Pick]] = {}
+    for repeat, pool in pools.items():
+        for targets in pool:
+            if len(targets) == count and (pick := rule.choose(pool, targets)):
+                picks.setdefault(targets, {})[repeat] = pick
+    return picks

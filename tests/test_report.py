@@ -1,0 +1,246 @@
+"""Reports, from DomainBed's real records and from runs written with known accuracies."""
+
+import base64
+import csv
+import html.parser
+import json
+import re
+import shutil
+import subprocess
+import tarfile
+import xml.etree.ElementTree as ElementTree
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.stats
+
+from con2em_jax import UserError
+from con2em_jax.reports.report import Report
+from con2em_jax.reports.statistics import Difference
+from con2em_jax.storage import details, plans
+from con2em_jax.storage.details import Confusion, Sample
+from tests import toys
+
+DOMAINS = ("east", "north", "south")
+
+
+def write_run(folder, *, row="ERM", targets=(0,), trial=0, draw=0, val=(0.5,), test=(0.5,), **changes):
+    """A work directory with an evaluation for each of `val`. `changes` are config keys, with "__" for the dot."""
+    domains, marker = changes.pop("domains", DOMAINS), changes.pop("marker", "done")
+    hashes = {name: changes.pop(name, "0" * 64) for name in ("code", "weights", "data")}
+    config = {"seed": trial, "trial": trial, "draw": draw, "label": row.partition(" ")[2]}
+    config |= {"data": {"image_size": 8, "group_pattern": ""}, "model": {"backbone": "mnist"}}
+    config |= {"train": {"steps": 9, "select_by": "accuracy", "learning_rate": 1 + draw}, "method": {"name": "erm"}}
+    for key, value in changes.items():
+        config[key.split("__")[0]][key.split("__")[1]] = value
+    path = folder / f"run{len(list(folder.glob('run*'))):03}"
+    path.mkdir(parents=True)
+    identity = {"format": "con2em-workdir", "format_version": 1, "config": config, "method_sha256": hashes["code"]}
+    identity |= {"weights": {"sha256": hashes["weights"]}}
+    identity |= {"data": {"fingerprint": hashes["data"], "images": dict.fromkeys(domains, 9)}}
+    (path / "config.json").write_text(json.dumps(identity))
+    args = {"dataset": "Folder", "algorithm": row, "test_envs": targets, "trial_seed": trial, "hparams_seed": draw}
+    with (path / "results.jsonl").open("w") as file:
+        for step, (validation, accuracy) in enumerate(zip(val, test, strict=True), 1):
+            line = {f"env{i}_out_acc": accuracy if i in targets else validation for i in range(len(domains))}
+            line |= {f"env{i}_in_acc": accuracy for i in targets}
+            line |= {"step": step, "loss": 1 / step, "step_time": 0.1, "args": args, "hparams": {}}
+            print(json.dumps(line | {"select_by": "accuracy", "val_accuracy": validation}), file=file)
+    (path / marker).touch()
+    return path
+
+
+def rows(folder, index=0, **options):
+    return {row[0]: row[1:] for row in Report.of(folder, **options).grids[index].rows}
+
+
+@pytest.fixture
+def vlcs(tmp_path):
+    with tarfile.open(toys.REFERENCE / "vlcs_erm_sweep.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def test_domainbeds_sweep_gives_domainbeds_table(vlcs):
+    expected = [
+        ["98.0 ± 0.2", "64.2 ± 0.8", "74.1 ± 0.4", "77.1 ± 0.2", "78.3"],
+        ["96.9 ± 1.0", "64.4 ± 0.9", "70.5 ± 0.5", "76.7 ± 0.1", "77.1"],
+        ["96.9 ± 1.0", "65.9 ± 0.5", "71.6 ± 1.3", "76.9 ± 0.3", "77.8"],
+    ]
+    grids = Report.of(vlcs).grids
+    assert [[*grid.rows[0][1:5], grid.rows[0][5].split()[0]] for grid in grids[:3]] == expected
+    assert ["oracle" in grid.title for grid in grids[:3]] == [False, False, True]
+    assert "2 targets at once" in grids[3].title and len(grids[3].header) == 1 + 6 + 3
+
+
+def test_the_command_prints_json_and_writes_every_file(vlcs):
+    printed = json.loads(toys.con2em("report", vlcs, "--json", "--paper").stdout)
+    cell = printed["tables"][0]["rows"][0]["cells"]["LabelMe"]
+    assert (round(100 * cell["mean"], 1), cell["n"]) == (64.2, 2)
+    out = vlcs / "report"
+    assert json.loads((out / "report.json").read_text())["tables"] == printed["tables"]
+    assert json.loads((out / cell["runs"][0]["config"]).read_text())["args"]["test_envs"] == [1]
+    assert r"64.2 $\pm$ 0.8" in (out / "tables.tex").read_text()
+    assert r"ERM (quoted) & 97.7 $\pm$ 0.4" in (out / "tables.tex").read_text()
+    line = list(csv.DictReader((out / "tables.csv").read_text(encoding="utf-8-sig").splitlines()))[1]
+    assert (line["target"], float(line["mean"])) == ("LabelMe", round(cell["mean"], 6))
+    assert (out / "figures/VLCS-learning.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_a_restarted_domainbed_job_and_half_a_line_change_nothing(vlcs):
+    before = rows(vlcs)
+    for path in vlcs.rglob("results.jsonl"):
+        lines = path.read_text().splitlines(keepends=True)
+        path.write_text("".join([re.sub(r'_acc": [\d.]+', '_acc": 1.0', lines[1]), *lines, lines[0][:50]]))
+    assert rows(vlcs) == before
+
+
+def test_selection_follows_validation_and_only_the_oracle_follows_the_target(tmp_path):
+    write_run(tmp_path, draw=0, val=(0.8, 0.8, 0.7), test=(0.1, 0.2, 0.3))
+    write_run(tmp_path, draw=1, val=(0.6, 0.8, 0.7), test=(0.9, 0.9, 0.4))
+    assert rows(tmp_path)["ERM"] == ["10.0", "10.0", "1", "80.0"]  # on a tie, the first draw and the first step
+    assert rows(tmp_path, 1)["ERM"] == ["40.0", "40.0", "1"]
+    assert "±" not in json.dumps(Report.of(tmp_path).grids, ensure_ascii=False)
+
+
+def test_differences_are_paired_by_trial(tmp_path):
+    erm, gains = np.array([[0.2, 0.5, 0.8], [0.3, 0.4, 0.7]]), np.array([[0.01, 0.02, 0.04], [0.03, 0.02, 0.02]])
+    for (target, trial), accuracy in np.ndenumerate(erm):
+        write_run(tmp_path, targets=(target,), trial=trial, test=(accuracy,))
+        write_run(tmp_path, row="New", targets=(target,), trial=trial, test=(accuracy + gains[target, trial],))
+        if trial == 1:
+            write_run(tmp_path, row="New once", targets=(target,), trial=trial, test=(accuracy - 0.1,))
+    low, high = scipy.stats.ttest_rel((erm + gains).mean(axis=0), erm.mean(axis=0)).confidence_interval()
+    found = rows(tmp_path)
+    assert found["New"][-1] == f"+2.3 [{100 * low:+.1f}, {100 * high:+.1f}] n=3"
+    assert found["New once"][-1] == "-10.0 n=1"
+    assert rows(tmp_path, baseline="New once")["ERM"][-1] == "+10.0 n=1"
+    with pytest.raises(UserError, match="Did you mean 'New'"):
+        Report.of(tmp_path, baseline="new")
+
+
+def test_the_interval_covers_the_true_difference_95_times_in_100():
+    intervals = [Difference.of(own).interval for own in np.random.default_rng(0).normal(1, 2, (2000, 3))]
+    assert np.mean([low < 1 < high for low, high in intervals]) == pytest.approx(0.95, abs=0.015)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"train__steps": 20}, "don't compare: they differ in steps: 9 for ERM; 20 for New"),
+        ({"weights": "1" * 64}, "don't compare: they differ in weights"),
+        ({"data": "1" * 64}, "don't compare: they differ in data"),
+        ({"model__backbone": "resnet18"}, "don't compare: they differ in backbone"),
+    ],
+)
+def test_rows_that_dont_compare_are_flagged(tmp_path, change, words):
+    write_run(tmp_path)
+    write_run(tmp_path, row="New", **change)
+    assert words in Report.of(tmp_path).as_text()
+    assert list(rows(tmp_path)) == ["ERM", "New !"]
+
+
+def test_budgets_and_code_are_flagged_and_the_budget_protocol_is_labelled(tmp_path):
+    for trial in range(2):
+        write_run(tmp_path, trial=trial, code=str(trial) * 64)
+        write_run(tmp_path, row="New", trial=trial, draw=1, val=(0.9,))
+    write_run(tmp_path, row="New", draw=0)
+    write_run(tmp_path, row="New", draw=2, val=(0.99,), marker="diverged")
+    text = Report.of(tmp_path).as_text()
+    assert "1 setting for ERM; budget protocol, 3 settings in trial 0 and then its winner for New" in text
+    assert "code differs among the runs of ERM" in text
+    assert list(rows(tmp_path)) == ["ERM ‡", "New †"]
+    assert rows(tmp_path)["New †"][3] == "90.0"
+
+
+def test_runs_that_no_table_counts_are_named(tmp_path):
+    write_run(tmp_path)
+    write_run(tmp_path, trial=1, marker="job.log")
+    write_run(tmp_path, trial=2, marker="diverged")
+    write_run(tmp_path, targets=())
+    (write_run(tmp_path, trial=3) / "results.jsonl").write_text("{\n{}\n")
+    shutil.copytree(tmp_path / "run000", tmp_path / "copy")
+    (tmp_path / "loop").symlink_to(tmp_path)
+    plans.write(tmp_path, ["run000", "never"])
+    report = Report.of(tmp_path)
+    named = {reason: [name.split()[0] for name in names] for reason, names in report.left_out.items()}
+    expected = {"missing": "never", "unfinished": "run001", "diverged": "run002", "no_target": "run003"}
+    assert named == {reason: [name] for reason, name in (expected | {"unreadable": "run004"}).items()}
+    assert "missing, and so in no table (1): never" in report.as_text()
+    assert rows(tmp_path)["ERM"][2] == "1"
+
+
+def test_one_source_gets_a_table_and_an_empty_cell_leaves_no_average(tmp_path):
+    write_run(tmp_path, targets=(0, 1), test=(0.25,))
+    write_run(tmp_path, targets=(0, 2), test=(0.75,))
+    write_run(tmp_path, row="New", targets=(0, 2), test=(0.5,))
+    grid = Report.of(tmp_path).grids[0]
+    assert "one source" in grid.title and grid.header[1:3] == ["from south", "from north"]
+    assert [row[1:5] for row in grid.rows] == [["25.0", "75.0", "50.0", "1"], ["-", "50.0", "-", "0/1"]]
+
+
+def test_a_grid_over_one_setting_gives_a_curve(tmp_path):
+    for draw, lam in enumerate([0.9, 0.1, 0.5]):
+        write_run(tmp_path, draw=draw, test=(lam,), method__lam=lam, train__learning_rate=1)
+    assert {value: row[0] for value, row in rows(tmp_path, 1).items()} == {"0.1": "10.0", "0.5": "50.0", "0.9": "90.0"}
+
+
+def test_nothing_to_report_says_why(tmp_path):
+    with pytest.raises(UserError, match="Unpack it first"):
+        Report.of(toys.REFERENCE / "vlcs_erm_sweep.tar.gz")
+    write_run(tmp_path, marker="job.log")
+    with pytest.raises(UserError, match=r"(?s)no finished run.*Unfinished.*run000"):
+        Report.of(tmp_path)
+
+
+class Tags(html.parser.HTMLParser):
+    def __init__(self, page):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(page)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_names_stay_text_in_every_file(tmp_path):
+    domains, row = ("<script>alert(1)</script>", r"$\input{x}% &_#^~", "=1+1"), "[New] ../../<b>"
+    rng, out = np.random.default_rng(0), tmp_path / "out"
+    for target in range(3):
+        path = write_run(tmp_path, row=row, targets=(target,), domains=domains)
+        details.write(path, Confusion(np.arange(3), np.array([r"$\frac$", "_猫"]), rng.integers(9, size=(3, 2, 2))))
+        details.write(path, Sample(np.arange(12) % 3, np.arange(12) % 2, rng.normal(size=(12, 4))))
+    Report.of(tmp_path).write(out)
+
+    page = Tags((out / "report.html").read_text())
+    assert not {"script", "b"} & {tag for tag, _ in page.tags}
+    assert all(name in page.text for name in (*domains, row))
+    drawn = [base64.b64decode(own["src"].partition(",")[2]) for tag, own in page.tags if tag == "img"]
+    labels = {text for svg in drawn for text in ElementTree.fromstring(svg).itertext()}
+    assert len(drawn) == 4 and {r"$\frac$", "_猫", domains[0]} <= labels
+    assert "'=1+1" in {line[3] for line in csv.reader((out / "tables.csv").read_text().splitlines())}
+    assert len(list((out / "winners").glob("*/*/*/*/*.py"))) == 6
+    assert r"\$\textbackslash{}input\{x\}\% \&\_\#" in (out / "tables.tex").read_text()
+    if shutil.which("pdflatex"):
+        document = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{tables}\end{document}"
+        subprocess.run(["pdflatex", "-halt-on-error", document], cwd=out, check=True, capture_output=True)
+
+
+def test_writing_again_replaces_only_a_reports_own_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(Report, "_drawings", lambda *arguments: ())
+    out, first = tmp_path / "out", write_run(tmp_path, row="Old")
+    Report.of(tmp_path).write(out)
+    (out / "winners/notes.txt").write_text("mine")
+    write_run(tmp_path, row="New")
+    shutil.rmtree(first)
+    Report.of(tmp_path).write(out)
+    assert {path.parts[-3] for path in out.rglob("*.py")} == {"New"} and (out / "winners/notes.txt").exists()
+
+    (tmp_path / "tables.tex").write_text("mine")
+    with pytest.raises(UserError, match="left alone"):
+        Report.of(tmp_path).write(tmp_path)
+    assert Path(tmp_path, "tables.tex").read_text() == "mine"
