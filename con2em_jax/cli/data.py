@@ -9,10 +9,10 @@ from con2em_jax import console, files
 from con2em_jax.config import validate
 from con2em_jax.config_files import load_config
 from con2em_jax.data import checks, page, report
-from con2em_jax.data.catalog import BENCHMARKS, default_root
+from con2em_jax.data.catalog import BENCHMARKS, default_root, find_targets
 from con2em_jax.data.locate import find_collection
 from con2em_jax.data.prepare import Cache
-from con2em_jax.data.splits import find_targets, split
+from con2em_jax.data.splits import split
 from con2em_jax.download.get import get as get_benchmark
 from con2em_jax.errors import UserError
 

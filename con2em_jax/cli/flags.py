@@ -1,0 +1,158 @@
+"""Every command's flags. A command's `handler` names the module and the function that carry it out."""
+
+import argparse
+from typing import Any
+
+import con2em_jax
+from con2em_jax.data.catalog import BENCHMARKS
+from con2em_jax.errors import UserError, unknown_name
+
+OVERRIDE = "--config."
+
+
+def parse(arguments: list[str]) -> tuple[argparse.Namespace, dict[str, str]]:
+    """The options, and the settings given as `--config.KEY`."""
+    arguments, overrides = _take_overrides(arguments)
+    return _parser(arguments).parse_args(arguments), overrides
+
+
+def _take_overrides(arguments: list[str]) -> tuple[list[str], dict[str, str]]:
+    """Separates `--config.KEY=VALUE` and `--config.KEY VALUE` from the other arguments."""
+    rest, overrides = [], {}
+    queue = iter(arguments)
+    for argument in queue:
+        if not argument.startswith(OVERRIDE):
+            rest.append(argument)
+            continue
+        key, equals, value = argument.removeprefix(OVERRIDE).partition("=")
+        if not equals and (value := next(queue, "--")).startswith("--"):
+            raise UserError(f"{argument} needs a value: {argument}=VALUE.")
+        overrides[key] = value
+    return rest, overrides
+
+
+def _parser(arguments: list[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="con2em", description="Train image classifiers for domains they never saw.")
+    parser.add_argument("--version", action="version", version=con2em_jax.__version__)
+    commands = parser.add_subparsers(dest="command", required=True, parser_class=_Command)
+    for add in (_add_train, _add_eval, _add_data, _add_sweep, _add_report):
+        add(commands)
+    if arguments and not arguments[0].startswith("-") and arguments[0] not in commands.choices:
+        raise unknown_name("command", arguments[0], commands.choices)
+    return parser
+
+
+def _add_train(commands: Any) -> None:
+    train = commands.add_parser(
+        "train",
+        help="train a model, or resume its training",
+        epilog="Change any setting with --config.KEY=VALUE, such as --config.data.root=PACS or"
+        " --config.train.steps=100. Exit status: 0 done, 2 a mistake, 3 diverged, 130 or 143 stopped by a signal.",
+    )
+    train.set_defaults(handler=("runs", "train"))
+    train.add_argument(
+        "--config", default="digits", metavar="NAME[:METHOD]", help="a shipped config or a file, such as pacs:erm"
+    )
+    train.add_argument("--workdir", help="where the run is kept (default: runs/NAME, or runs/NAME-METHOD)")
+    train.add_argument("--json", action="store_true", help="print the summary as JSON")
+    train.add_argument("--coordinator", metavar="HOST:PORT", help="for a run on several hosts: where process 0 listens")
+    train.add_argument("--num_processes", type=int, metavar="N", help="its processes; 1 ignores Slurm's other tasks")
+    train.add_argument("--process_id", type=int, metavar="I", help="this process, from 0")
+
+
+def _add_eval(commands: Any) -> None:
+    evaluate = commands.add_parser(
+        "eval",
+        help="restore a checkpoint, and report accuracy by domain and class",
+        epilog="If the data has moved, add --config.data.root=FOLDER or --config.data.cache_dir=FOLDER."
+        " If memory is short, add --config.train.microbatch=N.",
+    )
+    evaluate.set_defaults(handler=("runs", "eval"))
+    evaluate.add_argument("--workdir", required=True, help="the run")
+    evaluate.add_argument("--step", type=int, help="the checkpoint (default: the selected one)")
+    evaluate.add_argument("--data", metavar="FOLDER_OR_MANIFEST", help="score a new labelled site instead")
+    evaluate.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _add_data(parent: Any) -> None:
+    data = parent.add_parser("data", help="fetch a benchmark, or check images before training on them")
+    commands = data.add_subparsers(dest="data command", required=True, parser_class=_Command)
+    get = commands.add_parser("get", help="download a benchmark, or import its archives")
+    get.set_defaults(handler=("data", "get"))
+    get.add_argument("name", help=", ".join(BENCHMARKS))
+    get.add_argument("--root", metavar="FOLDER", help="the data folder (default: where runs look, in ~/.cache/con2em)")
+    get.add_argument("--archive", nargs="+", action="extend", default=[], metavar="FILE", help="files fetched by hand")
+
+    check = commands.add_parser(
+        "check",
+        help="count the images, and report unreadable files, duplicates and other hazards",
+        epilog="It takes --config.KEY=VALUE as training does, such as --config.data.test_domains=SITE.",
+    )
+    check.set_defaults(handler=("data", "check"))
+    check.add_argument("images", nargs="?", metavar="FOLDER_OR_MANIFEST", help="default: the config's data.root")
+    check.add_argument("--config", metavar="NAME", help="a shipped config or a file (default: folder)")
+    check.add_argument("--html", metavar="FILE", help="also write a page with sample pictures")
+    check.add_argument("--json", action="store_true", help="print JSON, with every case of each finding")
+
+
+def _add_sweep(commands: Any) -> None:
+    sweep = commands.add_parser(
+        "sweep",
+        help="run many jobs, here or on Slurm; again, only what is missing",
+        epilog="--config.KEY=VALUE fixes a setting for all jobs. Exit status 4 means that some jobs failed.",
+    )
+    sweep.set_defaults(handler=("sweep", "sweep"))
+    name = sweep.add_mutually_exclusive_group()
+    name.add_argument("sweep", nargs="?", help="a file, or digits, pacs_cpu, table1, table3 or figure6")
+    name.add_argument("--config", help=argparse.SUPPRESS)  # as `train` takes its file
+    sweep.add_argument("--workdir", help="where the jobs are kept (default: runs/sweep-NAME)")
+    sweep.add_argument(
+        "--dry_run", "--dry-run", action="store_true", help="only count the jobs, the disk and the hours"
+    )
+    sweep.add_argument("--status", action="store_true", help="only show how far the jobs have come")
+    sweep.add_argument("--json", action="store_true", help="print JSON")
+    sweep.add_argument("--jobs", type=int, metavar="N", help="jobs at once (default: one a GPU; on Slurm, no limit)")
+
+    keys = sweep.add_argument_group("to replace the file's keys")
+    keys.add_argument("--datasets", metavar="NAME,...")
+    keys.add_argument("--methods", metavar="NAME,...")
+    keys.add_argument("--targets", action="append", metavar="NAME", help="may be repeated; A,B holds out both at once")
+    keys.add_argument("--trials", type=int, metavar="N")
+    keys.add_argument("--draws", type=int, metavar="N", help="1 runs only the defaults")
+    keys.add_argument("--protocol", help="full, or budget to search in trial 0 and repeat only the winners")
+    keys.add_argument("--keep", help="what a finished job keeps: all, model or records")
+
+    slurm = sweep.add_argument_group("on Slurm")
+    slurm.add_argument("--slurm", action="store_true", help="submit job arrays, and wait for them")
+    slurm.add_argument("--detach", action="store_true", help="don't wait")
+    slurm.add_argument("--partition")
+    slurm.add_argument("--account")
+    slurm.add_argument("--time", help="after which a job saves and is requeued (default: 4:00:00)")
+    slurm.add_argument("--gpus", type=int, metavar="N", help="for each job (default: 1)")
+    slurm.add_argument("--cpus", type=int, metavar="N", help="for each job (default: 8)")
+    slurm.add_argument("--memory", metavar="SIZE", help="for each job, such as 32G")
+    slurm.add_argument("--sbatch", action="append", metavar="OPTION=VALUE", help="any other, such as qos=long")
+
+
+def _add_report(commands: Any) -> None:
+    report = commands.add_parser("report", help="make tables and figures of the runs beneath a folder")
+    report.set_defaults(handler=("report", "report"))
+    report.add_argument("folder", help="with our runs or DomainBed's")
+    report.add_argument("--json", action="store_true", help="print JSON")
+    report.add_argument("--out", metavar="FOLDER", help="where the files go (default: FOLDER/report)")
+    report.add_argument("--print_only", action="store_true", help="write no files")
+    report.add_argument("--baseline", metavar="METHOD", help="the row that differences are taken from (default: ERM)")
+    report.add_argument("--paper", action="store_true", help="quote the paper's figures alongside")
+    report.add_argument("--show", action="append", metavar="METHOD", help="a row for the confusions and t-SNE")
+    report.add_argument("--show_target", metavar="NAME", help="the target for t-SNE (default: the last)")
+
+
+class _Command(argparse.ArgumentParser):
+    """A parser that answers a misspelt flag with the nearest valid one."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        flags = [flag for action in self._actions for flag in action.option_strings if flag.startswith("--")]
+        for flag in (argument.partition("=")[0] for argument in args if argument.startswith("--")):
+            if flag not in flags and not self._subparsers:
+                raise unknown_name("flag", flag, flags, nearest=OVERRIDE + flag[2:] if "." in flag else None)
+        return super().parse_known_args(args, namespace)

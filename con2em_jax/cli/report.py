@@ -1,0 +1,27 @@
+"""What `con2em report` does. The tables go to standard output."""
+
+import argparse
+from collections.abc import Mapping
+from pathlib import Path
+
+from con2em_jax import console
+from con2em_jax.errors import UserError
+from con2em_jax.reports.report import Report
+
+
+def report(options: argparse.Namespace, overrides: Mapping[str, str]) -> None:
+    if overrides:
+        raise UserError("report takes no --config settings: it reads those of each run.")
+    folder = Path(options.folder).expanduser()
+    found = Report.of(folder, options.baseline, options.paper)
+    print(found.as_json() if options.json else found.as_text(), flush=True)
+    if not options.print_only:
+        out = Path(options.out).expanduser() if options.out else folder / "report"
+        try:
+            found.write(out, options.show or (), options.show_target)
+        except UserError as error:
+            if options.out or not isinstance(error.__cause__, OSError):
+                raise
+            console.warn(f"no files were written. {error} Name it with --out.")  # someone else's runs, say
+        else:
+            console.note(f"Wrote {out / 'report.html'}, and beside it LaTeX, CSV, JSON, figures and winners.")

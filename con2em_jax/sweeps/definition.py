@@ -1,0 +1,131 @@
+"""A sweep's file: its keys, and their validation."""
+
+import runpy
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from con2em_jax import user_code
+from con2em_jax.config_files import find_config
+from con2em_jax.errors import UserError, unknown_name
+from con2em_jax.settings import Setting, at_least
+from con2em_jax.storage.workdir import KEEP
+
+_SCALARS = {
+    "label": Setting(""),
+    "trials": Setting(3, at_least(1)),
+    "draws": Setting(1, at_least(1)),
+    "protocol": Setting("full", choices=("full", "budget")),
+    "selection": Setting("training_domain", choices=("training_domain", "leave_one_domain_out")),
+    "keep": Setting("all", choices=KEEP),
+}
+# What a block's own keys decide, and which.
+_RESERVED = {
+    "trial": "trials",
+    "draw": "draws",
+    "label": "label",
+    "data.test_domains": "targets",
+    "method.name": "methods",
+}
+
+
+@dataclass(frozen=True)
+class Block:
+    """All combinations of these. A sweep is one block or several."""
+
+    datasets: tuple[str, ...]
+    methods: tuple[str, ...]
+    targets: tuple[str, ...]  # empty for each domain in turn
+    settings: dict[str, Any]
+    grid: dict[str, list[Any]]
+    label: str
+    trials: int
+    draws: int
+    protocol: str
+    selection: str
+    keep: str
+
+
+def default_sweep(**keys: Any) -> ConfigDict:
+    """A block of a sweep, for its file to amend: ERM and Con2EM with their defaults, on each target, in three trials.
+
+    `keys` replace those defaults, and `datasets` has none. `settings` and `grid` are dictionaries by dotted key.
+    """
+    sweep = ConfigDict(type_safe=False, convert_dict=False)
+    sweep.datasets, sweep.methods, sweep.targets, sweep.settings, sweep.grid = (), ("erm", "con2em"), (), {}, {}
+    for key, setting in _SCALARS.items():
+        sweep[key] = setting.default
+    for key, value in keys.items():
+        sweep[key] = value
+    return sweep
+
+
+def load_sweep(name: str, flags: Mapping[str, Any], settings: Mapping[str, str]) -> list[Block]:
+    """The blocks of a shipped sweep or a file. `flags` replace a block's keys, and `settings` join its settings."""
+    path = find_config(name, "sweep")
+    with user_code.blaming(path):
+        get_config = runpy.run_path(str(path)).get("get_config")
+        given = get_config and get_config()
+    blocks: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
+    if not blocks or not all(isinstance(block, ConfigDict) for block in blocks):
+        raise UserError(f"{path} must define get_config(), which returns a ConfigDict or a list of them.")
+    if any("train" in block for block in blocks):
+        raise UserError(f"{path} is the config of one run. Name it among a sweep's datasets, as docs/sweeps.md shows.")
+    return [
+        _block(dict(default_sweep().items()) | dict(block.items()) | dict(flags), settings, path) for block in blocks
+    ]
+
+
+def _block(values: dict[str, Any], settings: Mapping[str, str], path: Path) -> Block:
+    known = [field.name for field in fields(Block)]
+    for key in values.keys() - known:
+        raise unknown_name("key of a sweep", key, known)
+    for key, setting in _SCALARS.items():
+        values[key] = setting.check(key, values[key])
+    for key in ("datasets", "methods"):
+        names = [name.strip() for names in _names(key, values[key]) for name in names.split(",") if name.strip()]
+        if not names:
+            raise UserError(f"{path} names no {key}. Set them, as in sweep.datasets = ('digits',).")
+        # A file is looked for beside the sweep's, so that the two can move together.
+        values[key] = tuple(str(path.parent / n) if (path.parent / n).is_file() else n for n in dict.fromkeys(names))
+    values["targets"] = _names("targets", values["targets"])
+    values["settings"] = _dotted("settings", values["settings"]) | dict(settings)
+    values["grid"] = {key: _values(key, own) for key, own in _dotted("grid", values["grid"]).items()}
+    for key in _RESERVED.keys() & (values["settings"] | values["grid"]):
+        raise UserError(f"A sweep chooses {key} itself. Set its {_RESERVED[key]} instead.")
+    for key in values["grid"].keys() & values["settings"]:
+        raise UserError(f"{key} is both fixed and in the grid. Remove one of the two.")
+    if "seed" in values["grid"]:
+        raise UserError("A grid is searched, and a seed must not be. Raise trials: each has a seed of its own.")
+    if (values["protocol"], values["selection"]) == ("budget", "leave_one_domain_out"):
+        raise UserError("The budget protocol picks its winners by training-domain validation. Use the full protocol.")
+    return Block(**values)
+
+
+def _names(key: str, value: Any) -> tuple[str, ...]:
+    """A target may be several domains at once."""
+    listed = value if isinstance(value, list | tuple) else [value]
+    names = [",".join(map(str, name)) if isinstance(name, list | tuple) else name for name in listed]
+    if not all(isinstance(name, str | Path) for name in names):
+        raise UserError(f"{key} must be a list of names, not {value!r}.")
+    return tuple(map(str, names))
+
+
+def _dotted(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping | ConfigDict):
+        raise UserError(f"{name} must be a dictionary by setting, such as {{'train.steps': ...}}, not {value!r}.")
+    flat: dict[str, Any] = {}
+    for key, own in value.items():
+        nested = isinstance(own, Mapping | ConfigDict)
+        flat |= {f"{key}.{inner}": leaf for inner, leaf in _dotted(name, own).items()} if nested else {key: own}
+    return flat
+
+
+def _values(key: str, values: Any) -> list[Any]:
+    if not isinstance(values, list | tuple | range | np.ndarray) or not len(values):
+        raise UserError(f"The grid's {key} must be a list of values, not {values!r}.")
+    return list(values)

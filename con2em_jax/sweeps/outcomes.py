@@ -1,0 +1,66 @@
+"""How far a job has come, from the files in its work directory."""
+
+import contextlib
+import json
+import signal
+from pathlib import Path
+from typing import Any
+
+from con2em_jax import config as configs
+from con2em_jax import files
+from con2em_jax.errors import UserError
+from con2em_jax.storage import layout
+from con2em_jax.storage.identity import Identity, config_differences
+from con2em_jax.storage.workdir import Workdir
+from con2em_jax.sweeps.plan import Job
+
+STATES = ("done", "diverged", "failed", "running", "queued", "stopped", "waiting")
+ENDED = ("done", "diverged")
+LOG = "job.log"
+_ATTEMPT = ".job.json"  # hidden, since a run refuses a new directory that holds other files
+
+
+def state_of(job: Job, folder: Path) -> str:
+    """Raises if the job's directory holds a run with other settings, which would otherwise pass for this one."""
+    path = folder / job.name
+    if not path.is_dir():
+        return "waiting"
+    workdir, is_diverged = Workdir(path), (path / layout.DIVERGED).exists()
+    if is_diverged or (path / layout.DONE).exists():
+        stored = Identity.read(path).config
+        differences = config_differences(stored, configs.unflatten(job.settings), reached=stored.train.steps)
+        weights = stored.model.weights, job.settings["model.weights"]
+        if weights[0] != weights[1] and not any(Path(name).expanduser().exists() for name in weights):
+            differences.append("model.weights: was {!r}, now {!r}".format(*weights))
+        if differences:
+            listed = "".join(f"\n  {line}" for line in differences)
+            raise UserError(
+                f"{path} holds a different run:{listed}\nChange these back, give the block a label, or choose a new"
+                " --workdir."
+            )
+        if is_diverged or workdir.outcome(job.settings["train.steps"]):
+            return "diverged" if is_diverged else "done"
+    if workdir.is_busy():
+        return "running"
+    return "failed" if last_attempt(path).get("error") else "stopped" if (path / LOG).exists() else "waiting"
+
+
+def last_attempt(path: Path) -> dict[str, Any]:
+    """May have the "error" that ended it, and the "seconds" of all attempts that were not killed."""
+    with contextlib.suppress(OSError, ValueError):
+        return json.loads((path / _ATTEMPT).read_bytes())
+    return {}
+
+
+def note_attempt(path: Path, error: str | None = None, seconds: float = 0) -> None:
+    content = {"error": error, "seconds": round(last_attempt(path).get("seconds", 0) + seconds, 1)}
+    with files.writing_to(path):
+        path.mkdir(parents=True, exist_ok=True)
+    files.write_atomically(path / _ATTEMPT, json.dumps(content) + "\n")
+
+
+def describe_exit(status: int) -> str:
+    """For a process that died without a word."""
+    if status == -signal.SIGKILL:
+        return "It was killed, perhaps for lack of memory."
+    return f"Its process ended with {f'signal {-status}' if status < 0 else f'status {status}'}."

@@ -1,0 +1,110 @@
+"""A process that runs jobs one after another, and its handle. Sharing it spares each job the imports.
+
+It reads a job as a line of JSON, and answers with a line once the job has ended. After a failure it exits, so the
+next job gets a sound process. Nothing here imports JAX before it must: a Slurm task holds the handle alone.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+FAILED = 1
+STOPPED = {status for number in (signal.SIGINT, signal.SIGTERM) for status in (-number, 128 + number)}
+
+
+class Worker:
+    def __init__(self, environment: Mapping[str, str] | None = None, cores: Collection[int] = ()) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            env=os.environ | dict(environment or {}),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        if cores:
+            os.sched_setaffinity(self._process.pid, cores)
+
+    def run(self, workdir: Path, settings: Mapping[str, Any], keep: str) -> int:
+        """Returns 0 if the job is done or has diverged. Otherwise the process has ended, with the status returned."""
+        assert self._process.stdin and self._process.stdout
+        with contextlib.suppress(BrokenPipeError):
+            print(json.dumps([str(workdir), settings, keep]), file=self._process.stdin, flush=True)
+        return 0 if self._process.stdout.readline() else self.close() or FAILED
+
+    def stop(self) -> None:
+        """Asks the job in hand to save and exit."""
+        self._process.terminate()
+
+    def wait(self) -> int:
+        return self._process.wait()
+
+    def close(self) -> int:
+        for stream in (self._process.stdin, self._process.stdout):
+            with contextlib.suppress(BrokenPipeError):
+                if stream:
+                    stream.close()
+        return self.wait()
+
+
+def _serve() -> None:
+    answers = os.dup(sys.stdout.fileno())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a user's file may print
+    for line in sys.stdin:
+        workdir, settings, keep = json.loads(line)
+        if not _attempt(Path(workdir), settings, keep):
+            os._exit(FAILED)
+        os.write(answers, b"\n")
+
+
+def _attempt(workdir: Path, settings: Mapping[str, Any], keep: str) -> bool:
+    import jax
+
+    from con2em_jax import console
+    from con2em_jax.config import unflatten
+    from con2em_jax.errors import DivergedError, UserError
+    from con2em_jax.storage.workdir import Workdir
+    from con2em_jax.sweeps import outcomes
+    from con2em_jax.training.run import train
+
+    console.quieten_libraries()
+    outcomes.note_attempt(workdir)
+    with (workdir / outcomes.LOG).open("a") as log:
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+            os.dup2(log.fileno(), stream.fileno())
+    start, error = time.monotonic(), None
+    try:
+        try:
+            train(unflatten(settings), workdir)
+        except DivergedError as divergence:
+            console.note(f"Error: {divergence}")
+        Workdir(workdir).cut_down(keep)
+    except UserError as mistake:
+        console.note(f"Error: {(error := str(mistake))}")
+    except Exception as crash:
+        console.note(traceback.format_exc())
+        error = repr(crash)
+    finally:
+        outcomes.note_attempt(workdir, error, time.monotonic() - start)
+    jax.clear_caches()
+    return error is None
+
+
+if __name__ == "__main__":
+    try:
+        _serve()
+    except KeyboardInterrupt as interruption:
+        with contextlib.suppress(OSError):
+            print(interruption, file=sys.stderr, flush=True)
+        os._exit(128 + signal.SIGINT)
+    except BrokenPipeError:  # the launcher was killed
+        pass
+    os._exit(0)

@@ -1,0 +1,151 @@
+"""Real sweeps of toy jobs."""
+
+import json
+import os
+import shutil
+import signal
+
+import numpy as np
+import pytest
+
+from con2em_jax import UserError, load_config, restore, train
+from con2em_jax.reports.report import Report
+from con2em_jax.storage import details, records
+from con2em_jax.storage.details import Confusion, Sample
+from con2em_jax.sweeps import estimate
+from con2em_jax.sweeps.definition import load_sweep
+from con2em_jax.sweeps.local import Local
+from con2em_jax.sweeps.plan import plan
+from con2em_jax.sweeps.sweep import Sweep
+from tests import toys
+
+RATES = (1e-6, 0.1, 1e30)  # the first learns nothing, and the last diverges
+SEARCH = {"methods": "erm", "grid": {"train.learning_rate": RATES}, "trials": 2, "protocol": "budget", "keep": "model"}
+CRASH = """
+import os
+from con2em_jax import Method
+from con2em_jax.methods.erm import erm
+
+def build(parts):
+    if os.environ.get("CRASH"):
+        os.kill(os.getpid(), 9)
+    return erm(parts)
+
+METHOD = Method("Crash", build)
+"""
+
+
+def opened(file, folder, settings=None, **flags):
+    return Sweep(plan(load_sweep(str(file), flags, settings or {})), folder)
+
+
+@pytest.fixture(scope="module")
+def swept(photos, tmp_path_factory):
+    """A budget sweep, and a second method whose process is killed."""
+    home = tmp_path_factory.mktemp("sweep")
+    (home / "crash.py").write_text(CRASH)
+    file = toys.write_sweep(home / "toy.py", photos, SEARCH, {"methods": "crash.py", "trials": 1, "keep": "records"})
+    result = toys.con2em("sweep", file, f"--workdir={home}/out", "--jobs=2", status=4, env={"CRASH": "1"})
+    return file, home / "out", result
+
+
+@pytest.fixture
+def copy(swept, tmp_path):
+    return swept[0], shutil.copytree(swept[1], tmp_path / "out")
+
+
+def test_a_failed_job_is_named_with_its_log_and_stops_no_other(swept):
+    file, folder, result = swept
+    log = folder / "folder/crash/south/trial0-draw00/job.log"
+    assert f"failed. It was killed, perhaps for lack of memory. Log: {log}" in result.stdout
+    assert "Devices: 1" in log.read_text()
+    assert {name.rpartition("/")[2]: state for name, state in opened(file, folder).states.items()} == {
+        "trial0-draw00": "failed",
+        "trial0-draw00-learning_rate=1e-06": "done",
+        "trial0-draw00-learning_rate=0.1": "done",
+        "trial0-draw00-learning_rate=1e+30": "diverged",
+        "trial1-draw00-learning_rate=0.1": "done",  # only the winner is repeated
+    }
+    report = Report.of(folder)
+    assert "budget protocol, 3 settings in trial 0 and then its winner" in report.as_text()
+    assert report.left_out["unfinished"] == ["folder/crash/south/trial0-draw00"]
+
+
+def test_running_again_does_only_what_is_missing_and_drops_the_weights(copy):
+    file, folder = copy
+    before, sweep = toys.contents(folder / "folder/erm"), opened(file, folder)
+    sweep.run(Local(folder, None), busy=())
+    assert (sweep.status()["done"], sweep.status()["failed"]) == (4, 0)
+    assert toys.contents(folder / "folder/erm") == before
+
+    run = folder / "folder/crash/south/trial0-draw00"
+    assert not list((run / "checkpoints").iterdir())
+    counts = details.read(run, Confusion).counts[-1]
+    assert counts.trace() / counts.sum() == json.loads((run / "summary.json").read_text())["test_accuracy"]["south"]
+    assert np.bincount(details.read(run, Sample).domains).tolist() == [4, 4, 17]
+    with pytest.raises(UserError, match="dropped to save space"):
+        restore(run, backbone=toys.TINY["model.backbone"])
+
+
+def test_a_kept_model_restores_but_cannot_go_on(copy, photos):
+    file, folder = copy
+    job = next(job for job in opened(file, folder).jobs if job.settings["trial"] == 1)
+    assert not list((folder / job.name).glob("checkpoints/*/training"))
+    model = restore(folder / job.name, backbone=toys.TINY["model.backbone"])
+    assert model.probabilities(sorted(photos.glob("south/*/*0.png"))).argmax(axis=1).tolist() == [0, 1, 2]
+    with pytest.raises(UserError, match="optimizer state was dropped"):
+        train(load_config("folder:erm", job.settings | {"train.steps": 20}), folder / job.name)
+    assert (folder / job.name / "done").exists()
+
+
+def test_a_winners_file_alone_reruns_it(copy, tmp_path):
+    _, folder = copy
+    Report.of(folder).write(tmp_path / "report")
+    cell = json.loads((tmp_path / "report/report.json").read_text())["tables"][0]["rows"][0]["cells"]["south"]
+    winner = shutil.copy(tmp_path / "report" / cell["runs"][1]["config"], tmp_path / "winner.py")
+    toys.command([f"--config={winner}", f"--workdir={tmp_path}/again"])
+    assert toys.untimed_records(tmp_path / "again") == toys.untimed_records(folder / cell["runs"][1]["run"])
+    assert {path.stem for path in tmp_path.glob("report/figures/*")} == {
+        f"Folder-{name}" for name in ("learning", "confusion", "tsne", "cost")
+    }
+
+
+def test_other_settings_or_data_never_pass_for_finished_jobs(copy, root):
+    file, folder = copy
+    with pytest.raises(UserError, match=r"(?s)holds a different run.*train.batch_size: was 3, now 5"):
+        opened(file, folder, {"train.batch_size": "5"})
+    next(root.glob("east/red/*")).unlink()
+    with pytest.raises(UserError, match="data has changed since the sweep began"):
+        opened(file, folder, {"data.root": str(root)}).run(Local(folder, None), busy=())
+
+
+def test_a_dry_run_counts_jobs_disk_and_hours_and_writes_nothing(copy, finished, photos, tmp_path):
+    file, folder = copy
+    before = toys.contents(folder)
+    status = json.loads(toys.con2em("sweep", file, f"--workdir={folder}", "--dry_run", "--trials=4", "--json").stdout)
+    assert (status["jobs"], status["done"], status["waiting"]) == (10, 3, 5)
+    seconds = [json.loads(path.read_text())["seconds"] for path in folder.glob("*/erm/*/*/.job.json")]
+    assert 6 * min(seconds) <= 3600 * status["job_hours"] <= 6 * max(seconds) + 1e-6
+    assert toys.contents(folder) == before
+
+    jobs = opened(file, tmp_path / "new", {"model.backbone": "mnist"}, methods="con2em", keep="all").jobs[:1]
+    kept = estimate.disk_bytes(jobs * 2, at_once=1) - estimate.disk_bytes(jobs, at_once=1)
+    checkpoint = sum(path.stat().st_size for path in finished.glob("checkpoints/12/**/*") if path.is_file())
+    assert kept == pytest.approx(2 * checkpoint, rel=0.05)
+    assert estimate.job_hours(jobs, [], tmp_path / "new") is None and not (tmp_path / "new").exists()
+
+
+def test_sigterm_makes_the_job_in_hand_save(photos, tmp_path):
+    long = {"methods": "erm", "settings": {"train.steps": 10**6, "train.eval_every": 20}}
+    file, run = toys.write_sweep(tmp_path / "s.py", photos, long), tmp_path / "out/folder/erm/south/trial0-draw00"
+    with toys.started(["sweep", file, f"--workdir={tmp_path}/out"], script=toys.CON2EM) as process:
+        assert toys.wait_until(lambda: records.read(run), process)
+        sweep = opened(file, tmp_path / "out")
+        assert list(sweep.states.values()) == ["running", "waiting", "waiting"]
+        with pytest.raises(UserError, match="Another sweep is running"):
+            sweep.run(Local(tmp_path / "out", None), busy=())
+        os.kill(process.pid, signal.SIGTERM)
+        result = toys.ended(process)
+    assert result.returncode == 143 and "the same command goes on" in result.stderr
+    assert "Stopped and saved at step" in (run / "job.log").read_text()
+    assert list(opened(file, tmp_path / "out").states.values()) == ["stopped", "waiting", "waiting"]

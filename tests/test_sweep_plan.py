@@ -1,0 +1,130 @@
+"""What a sweep plans: its draws, its jobs and its refusals."""
+
+import numpy as np
+import pytest
+
+from con2em_jax import Method, Setting, UserError, load_config
+from con2em_jax.config import declaration
+from con2em_jax.methods import METHODS, find_method
+from con2em_jax.sweeps.definition import load_sweep
+from con2em_jax.sweeps.local import share_machine
+from con2em_jax.sweeps.plan import plan
+from con2em_jax.sweeps.search import draw_settings, searches
+from con2em_jax.sweeps.slurm import minutes
+
+
+def planned(name, settings=None, **flags):
+    return plan(load_sweep(str(name), flags, settings or {}))
+
+
+def draws(method, dataset, trial=0):
+    found = [draw_settings(searches(method, dataset), draw, trial) for draw in range(1, 101)]
+    return {key: [own[key] for own in found] for key in found[0]}
+
+
+@pytest.mark.parametrize("dataset", ["pacs", "domain_net", "colored_mnist"])
+def test_100_draws_of_every_searched_setting_vary_and_are_allowed(dataset):
+    for name in METHODS:
+        for key, values in draws(find_method(name), dataset).items():
+            assert len({declaration(key, name).check(key, value) for value in values}) > 1, (name, key)
+
+
+def test_the_draws_fill_the_corrected_ranges_of_table_ii():
+    found = draws(find_method("con2em"), "pacs")
+    ranges = {
+        "train.learning_rate": (1e-5, 10**-3.5),
+        "train.weight_decay": (1e-6, 1e-2),
+        "train.batch_size": (8, 45),
+        "method.alpha": (0.1, 10),
+        "method.beta": (1e-3, 0.1),
+    }
+    assert set(found.pop("model.dropout")) == {0, 0.1, 0.5} and found.keys() == ranges.keys()
+    places = {key: np.log(np.divide(found[key], low)) / np.log(high / low) for key, (low, high) in ranges.items()}
+    assert all(0 <= own.min() < 0.1 and 0.9 < own.max() <= 1 for own in places.values())
+    assert np.abs(np.corrcoef(list(places.values())) - np.eye(5)).max() < 0.35
+    assert set(draws(find_method("con2em_l"), "pacs")["train.batch_size"]) <= set(range(70, 100))
+
+
+def test_a_draw_ignores_other_settings_and_differs_by_trial():
+    plain = Method("Plain", None, {"b": Setting(1.0, search=lambda rng: rng.uniform())})
+    wider = Method("Wider", None, {"a": Setting(1.0, search=lambda rng: rng.uniform()), **plain.settings})
+    assert draws(plain, "pacs").items() <= draws(wider, "pacs").items()
+    assert draws(plain, "pacs")["method.b"] != draws(plain, "pacs", trial=1)["method.b"]
+
+
+def test_the_shipped_sweeps_have_the_protocols_size_and_begin_with_the_defaults():
+    photos = {"datasets": "vlcs,pacs,office_home,terra_incognita,domain_net", "methods": "con2em"}
+    jobs = planned("table1", **photos)
+    assert len(jobs) == 1320 and all("," not in job.settings["data.test_domains"] for job in jobs)
+    assert [job.settings["draw"] for job in jobs[:67]] == [0] * 66 + [1]
+    assert jobs[0].settings["train.learning_rate"] == load_config("vlcs").train.learning_rate
+    assert len(planned("table1", **photos, protocol="budget")) == 22 * (20 + 2)
+    assert {job.settings["method.name"] for job in planned("table1", trials=1, draws=1)} == set(METHODS)
+    sizes = {name: len(planned(name)) for name in ("table3", "figure6", "digits", "pacs_cpu")}
+    assert sizes == {"table3": 960, "figure6": 108, "digits": 156, "pacs_cpu": 32}
+
+
+def test_a_fixed_setting_is_not_searched():
+    ablated = [job.settings for job in planned("table3", {"train.batch_size": "7"}) if "L_dis" in job.name]
+    assert {(own["method.beta"], own["train.batch_size"]) for own in ablated} == {(0.0, 7)}
+    assert len({own["method.alpha"] for own in ablated}) == 1 + 19 * 3
+
+
+def test_only_leave_one_domain_out_adds_jobs_with_two_targets():
+    jobs = planned("figure6", targets="sketch", trials=1, selection="leave_one_domain_out")
+    held_out = {job.settings["data.test_domains"] for job in jobs}
+    assert held_out == {"sketch", "art_painting,sketch", "cartoon,sketch", "photo,sketch"}
+
+
+def test_a_plain_config_dict_serves_as_a_sweep(tmp_path):
+    keys = "{'datasets': 'digits', 'methods': ['erm', 'coral'], 'grid': {'method': {'gamma': (1, 2)}}, 'trials': 1}"
+    (tmp_path / "s.py").write_text(f"from ml_collections import ConfigDict\nget_config = lambda: ConfigDict({keys})")
+    names = [job.name for job in planned(tmp_path / "s.py", targets="deg00")]
+    assert names == [
+        f"digits/{own}"
+        for own in ("erm/deg00/trial0-draw00", *(f"coral/deg00/trial0-draw00-gamma={g}.0" for g in (1, 2)))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"methods": "erm,corral"}, "Did you mean 'coral'"),
+        ({"targets": "skech"}, "Did you mean 'sketch'"),
+        ({"datasets": "pacz"}, "Did you mean 'pacs'"),
+        ({"trails": 3}, "Did you mean 'trials'"),
+        ({"grid": {"method.lamb": [1]}}, "Did you mean 'method.lam'"),
+        ({"grid": {"train.step": [1]}}, "Did you mean 'train.steps'"),
+        ({"grid": {"method.lam": [0.5, 2]}}, "between 0 and 1"),
+        ({"grid": {"method.lam": 0.5}}, "must be a list"),
+        ({"grid": {"seed": [0, 1]}}, "a seed must not be"),
+        ({"settings": {"trial": 1}}, "Set its trials"),
+        ({"trials": 0}, "at least 1"),
+        ({"methods": "dann", "grid": {}, "targets": "photo,cartoon,sketch"}, "at least 2 source domains"),
+        ({"protocol": "budget", "selection": "leave_one_domain_out"}, "Use the full protocol"),
+    ],
+)
+def test_a_mistake_is_named_before_any_job_runs(keys, words):
+    with pytest.raises(UserError, match=words):
+        planned("figure6", **keys)
+
+
+def test_blocks_that_would_share_a_job_need_a_label():
+    with pytest.raises(UserError, match="Give a block a label"):
+        planned("table3", label="")
+
+
+def test_each_job_gets_a_gpu_or_its_share_of_the_machine():
+    assert [slot.environment for slot in share_machine(None, ["2", "5"], [0, 1])] == [
+        {"CUDA_VISIBLE_DEVICES": name} for name in "25"
+    ]
+    crowded = [slot.environment for slot in share_machine(3, ["0"], [0, 1])]
+    assert len(crowded) == 3 and sum(float(own["XLA_PYTHON_CLIENT_MEM_FRACTION"]) for own in crowded) < 0.9
+    assert [slot.cores for slot in share_machine(2, [], [4, 5, 6])] == [[4, 6], [5]]
+
+
+def test_time_is_read_as_sbatch_reads_it():
+    limits = {"90": 90, "1:30": 2, "4:00:00": 240, "1-2": 1560, "1-2:03": 1563, "0-0:01:01": 2}
+    assert {limit: minutes(limit) for limit in limits} == limits
+    with pytest.raises(UserError, match="--time must be"):
+        minutes("4h")
