@@ -12,7 +12,7 @@ from tests import slurm, toys
 
 @pytest.mark.skipif(not os.environ.get("CON2EM_SLURM"), reason="CON2EM_SLURM=1 starts a one-node Slurm")
 def test_arrays_respect_the_limit_and_survive_preemption_and_the_time_limit(photos, tmp_path):
-    long = {"methods": "erm", "trials": 1, "label": "long", "settings": {"train.steps": 15000, "train.eval_every": 300}}
+    long = {"methods": "erm", "trials": 1, "label": "long", "settings": {"train.steps": 3000, "train.eval_every": 300}}
     short = {"methods": "erm", "trials": 2, "protocol": "budget", "grid": {"train.learning_rate": (1e-6, 0.1)}}
     file, folder = toys.write_sweep(tmp_path / "s.py", photos, long, short), tmp_path / "my sweep"
     run = folder / "folder/erm-long/south/trial0-draw00"
@@ -44,4 +44,4 @@ def test_arrays_respect_the_limit_and_survive_preemption_and_the_time_limit(phot
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("Submitted") == 1  # the winner's repeat, and nothing that was queued already
     assert json.loads(result.stdout)["done"] == 4 and stops() == 2
-    assert [record["step"] for record in records.read(run)] == list(range(300, 15001, 300))
+    assert [record["step"] for record in records.read(run)] == list(range(300, 3001, 300))

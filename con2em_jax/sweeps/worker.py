@@ -55,6 +55,7 @@ class Worker:
 
 
 def _serve() -> None:
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # Slurm's warning of the time limit is for the task above us
     answers = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a user's file may print
     for line in sys.stdin:
