@@ -19,11 +19,12 @@ from con2em_jax.models.weights import load_weights, locate_weights
 REFERENCE = json.loads((Path(__file__).parent / "reference" / "encoders.json").read_text())
 pytestmark = pytest.mark.usefixtures("optimised")
 RESNET18, RESNET50 = "timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"
+DINOV2 = "facebook/dinov2-small"
 
 
 @functools.cache
 def shapes(backbone):
-    return jax.eval_shape(create_encoder(backbone).init, jax.random.key(0), jnp.zeros((1, 8, 8, 3)))
+    return jax.eval_shape(create_encoder(backbone).init, jax.random.key(0), jnp.zeros((1, 14, 14, 3)))
 
 
 @functools.cache
@@ -58,6 +59,27 @@ def test_features_match_the_reference(backbone, name, reference, size):
     features = compiled(backbone)(pretrained(backbone, name), waves(size))
     # The reference has six digits, so its own rounding is up to 5e-6 of a value.
     np.testing.assert_allclose(features[0], REFERENCE[reference][str(size)], rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [224, 112])
+def test_dinov2s_class_token_matches_the_reference(size):
+    features = compiled("dinov2_small")(pretrained("dinov2_small", DINOV2), waves(size))
+    assert features.shape == (1, 768)
+    np.testing.assert_allclose(features[0, :384], REFERENCE[DINOV2][str(size)], rtol=1e-5, atol=2e-5)  # values near 2
+
+
+def test_dinov2_base_has_its_published_size_and_shows_four_stages():
+    encoder, stages = create_encoder("dinov2_base", "bfloat16"), []
+
+    def after_stage(stage, x):
+        stages.append((stage, x.shape, x.dtype))
+        return x
+
+    initialise = functools.partial(encoder.init_with_output, after_stage=after_stage)
+    features, variables = jax.eval_shape(initialise, jax.random.key(0), jnp.zeros((2, 30, 45, 3)))
+    assert sum(leaf.size for leaf in jax.tree.leaves(variables)) == 86_580_480 - 768  # without the mask token
+    assert (features.shape, features.dtype) == ((2, 1536), jnp.float32)
+    assert stages == [(stage, (2, 2, 3, 768), jnp.bfloat16) for stage in range(4)]
 
 
 def test_features_ignore_batch_mates_and_repeat_exactly():

@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 import flax.linen as nn
+import jax
 
 from con2em_jax import user_code
 from con2em_jax.errors import UserError, unknown_name
+from con2em_jax.models.dinov2 import Dinov2
 from con2em_jax.models.mnist import MnistNet
 from con2em_jax.models.precision import DTYPES
 from con2em_jax.models.resnet import ResNet
@@ -14,8 +16,17 @@ from con2em_jax.models.resnet import ResNet
 BACKBONES: Mapping[str, Callable[..., nn.Module]] = {
     "resnet50": partial(ResNet, depths=(3, 4, 6, 3), bottleneck=True),
     "resnet18": partial(ResNet, depths=(2, 2, 2, 2), bottleneck=False),
+    "dinov2_small": partial(Dinov2, width=384),
+    "dinov2_base": partial(Dinov2, width=768),
     "mnist": MnistNet,
 }
+
+
+class Given(nn.Module):
+    """Stands in for a frozen encoder, whose features are at hand."""
+
+    def __call__(self, features: jax.Array) -> jax.Array:
+        return features
 
 
 def create_encoder(backbone: str, dtype: str = "float32") -> nn.Module:

@@ -19,7 +19,7 @@ class GroupNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        count, channels = len(x), x.shape[-1]
+        count, channels = x.shape[0], x.shape[-1]
         pixels = widen(x).reshape(count, -1, channels)
 
         def group_means(values: Array) -> Array:

@@ -35,6 +35,8 @@ def conv(x: Array, kernel: Array, stride: int) -> Array:
 
     k is odd, and each side is padded with ⌊k/2⌋ zeros, as in PyTorch's ResNets. Both arrays have the same type.
     """
+    if jax.export.is_symbolic_dim(x.shape[0]):  # an export, for which the CPU's index tables can't be made
+        return native_conv(x, kernel, stride)
     return lax.platform_dependent(
         x, kernel, cpu=partial(cpu_convolution.conv, stride=stride), default=partial(native_conv, stride=stride)
     )
@@ -64,6 +66,8 @@ def max_pool(x: Array) -> Array:
 
     At a tie, the window's first maximum takes the whole gradient.
     """
+    if jax.export.is_symbolic_dim(x.shape[0]):
+        return native_max_pool(x)
     return lax.platform_dependent(x, cpu=cpu_pooling.max_pool, default=native_max_pool)
 
 

@@ -12,6 +12,7 @@ import safetensors
 from flax import traverse_util
 
 from con2em_jax.errors import UserError
+from con2em_jax.models import naming
 
 _FILE_NAME = "model.safetensors"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -19,9 +20,8 @@ _PICKLES = (".bin", ".pth", ".pt", ".ckpt", ".pkl")
 _CONVERT = "Convert it with safetensors.torch.save_file(state_dict, 'model.safetensors')."
 _FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 
-# The classifier and the batch counters, for which an encoder has no use.
-_UNUSED = re.compile(r"(fc|classifier)\..*|.*\.num_batches_tracked")
-_NORM_TENSORS = {"scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
+# The classifier, the batch counters and DINOv2's mask token, for which an encoder has no use.
+_UNUSED = re.compile(r"(fc|classifier)\..*|.*\.(num_batches_tracked|mask_token)")
 
 
 def locate_weights(name: str) -> Path:
@@ -44,7 +44,7 @@ def locate_weights(name: str) -> Path:
 
 
 def load_weights(path: Path, shapes: Mapping[str, Any], *, own_names: bool = False) -> dict[str, Any]:
-    """A ResNet's variables from a file in the naming of timm, torchvision or transformers.
+    """An encoder's variables from a file in the naming of timm, torchvision or transformers.
 
     Args:
         path: A safetensors file.
@@ -55,11 +55,16 @@ def load_weights(path: Path, shapes: Mapping[str, Any], *, own_names: bool = Fal
         The same tree, of float32 NumPy arrays. Every one comes from the file, and the file holds no others.
     """
     wanted = traverse_util.flatten_dict(dict(shapes))
-    if not own_names and ("params", "stem", "kernel") not in wanted:
-        raise UserError("Only the ResNets take pretrained weights. Set model.weights=none for this backbone.")
+    is_resnet = ("params", "stem", "kernel") in wanted
+    if not (own_names or is_resnet or ("params", "class_token") in wanted):
+        raise UserError(
+            "Only the ResNets and DINOv2 take pretrained weights. Set model.weights=none for this backbone."
+        )
     tensors = _read(Path(path))
-    naming = _transformers_name if any(name.startswith("embedder.") for name in tensors) else _timm_name
-    names = {key: "/".join(key) if own_names else naming(*key[1:]) for key in wanted}
+    name_of = naming.timm_resnet_name if is_resnet else naming.dinov2_name
+    if is_resnet and any(name.startswith("embedder.") for name in tensors):
+        name_of = naming.transformers_resnet_name
+    names = {key: "/".join(key) if own_names else name_of(*key[1:]) for key in wanted}
 
     def misfit(cause: str) -> UserError:
         cure = "Set model.weights to none, or to a file with this encoder's own variables."
@@ -76,9 +81,7 @@ def load_weights(path: Path, shapes: Mapping[str, Any], *, own_names: bool = Fal
         raise misfit(f"it has no place for {_some(extra)}")
     variables = {}
     for key, name in names.items():
-        tensor = tensors[name]
-        if tensor.ndim == 4 and not own_names:
-            tensor = tensor.transpose(2, 3, 1, 0)  # PyTorch's kernels are [out, in, height, width]
+        tensor = tensors[name] if own_names else naming.from_torch(tensors[name])
         if tensor.shape != wanted[key].shape:
             raise misfit(f"{name} has the shape {tensor.shape} where {wanted[key].shape} is needed")
         variables[key] = np.array(tensor, np.float32, order="C")
@@ -148,39 +151,8 @@ def _read(path: Path) -> dict[str, np.ndarray]:
         if tensor["dtype"] not in _FLOATS:
             raise UserError(f"{name} in {path} has the type {tensor['dtype']}. Use weights that are not quantised.")
         values = np.frombuffer(tensor["data"], _FLOATS[tensor["dtype"]])
-        tensors[name.removeprefix("resnet.")] = values.reshape(tensor["shape"])
+        tensors[name.removeprefix("resnet.").removeprefix("dinov2.")] = values.reshape(tensor["shape"])
     return tensors
-
-
-def _timm_name(*key: str) -> str:
-    """("stage0_block1", "conv2", "mean") is layer1.1.bn2.running_mean."""
-    if key[0] == "stem":
-        conv, norm = "conv1", "bn1"
-    else:
-        stage, block = _position(key[0])
-        layers = ("downsample.0", "downsample.1") if key[1] == "shortcut" else (key[1], key[1].replace("conv", "bn"))
-        conv, norm = (f"layer{stage + 1}.{block}.{layer}" for layer in layers)
-    return _tensor_name(conv, norm, key[-1])
-
-
-def _transformers_name(*key: str) -> str:
-    """("stage0_block1", "conv2", "mean") is encoder.stages.0.layers.1.layer.1.normalization.running_mean."""
-    if key[0] == "stem":
-        prefix = "embedder.embedder"
-    else:
-        stage, block = _position(key[0])
-        layer = "shortcut" if key[1] == "shortcut" else f"layer.{int(key[1].removeprefix('conv')) - 1}"
-        prefix = f"encoder.stages.{stage}.layers.{block}.{layer}"
-    return _tensor_name(f"{prefix}.convolution", f"{prefix}.normalization", key[-1])
-
-
-def _position(block: str) -> tuple[int, int]:
-    stage, index = block.removeprefix("stage").split("_block")
-    return int(stage), int(index)
-
-
-def _tensor_name(conv: str, norm: str, variable: str) -> str:
-    return f"{conv}.weight" if variable == "kernel" else f"{norm}.{_NORM_TENSORS[variable]}"
 
 
 def _some(names: list[str]) -> str:
