@@ -11,10 +11,13 @@ if TYPE_CHECKING:
     from con2em_jax.config import default_config, set_method
     from con2em_jax.config_files import load_config
     from con2em_jax.evaluation.evaluate import evaluate
-    from con2em_jax.evaluation.restored import Model, restore
+    from con2em_jax.evaluation.export import export
+    from con2em_jax.evaluation.model import Model
+    from con2em_jax.evaluation.restored import restore
     from con2em_jax.methods.contract import Batch, Learned, Method, Query, Rule
     from con2em_jax.methods.parts import Parts, minimise
     from con2em_jax.settings import Setting
+    from con2em_jax.sites.fit import fit
     from con2em_jax.sweeps.definition import default_sweep
     from con2em_jax.training.run import train
 
@@ -35,6 +38,8 @@ __all__ = [
     "default_config",
     "default_sweep",
     "evaluate",
+    "export",
+    "fit",
     "load_config",
     "minimise",
     "restore",
@@ -49,7 +54,7 @@ _HOMES = {
     "Con2EM": "con2em.loss",
     "Learned": "methods.contract",
     "Method": "methods.contract",
-    "Model": "evaluation.restored",
+    "Model": "evaluation.model",
     "Parts": "methods.parts",
     "Query": "methods.contract",
     "Rule": "methods.contract",
@@ -57,6 +62,8 @@ _HOMES = {
     "default_config": "config",
     "default_sweep": "sweeps.definition",
     "evaluate": "evaluation.evaluate",
+    "export": "evaluation.export",
+    "fit": "sites.fit",
     "load_config": "config_files",
     "minimise": "methods.parts",
     "restore": "evaluation.restored",

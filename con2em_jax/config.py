@@ -15,6 +15,7 @@ from con2em_jax.data.catalog import DATASETS
 from con2em_jax.data.colour import INPUTS
 from con2em_jax.errors import UserError, unknown_name
 from con2em_jax.methods import find_method
+from con2em_jax.models.dinov2 import PATCH
 from con2em_jax.models.encoders import BACKBONES
 from con2em_jax.settings import FRACTION, Setting, above, at_least, between
 
@@ -39,11 +40,14 @@ SETTINGS = {
     "model.weights": Setting("timm/resnet50.tv_in1k"),
     "model.dtype": Setting("float32", choices=("float32", "bfloat16")),
     "model.dropout": Setting(0.0, FRACTION),
+    "model.frozen": Setting(False),
     "train.steps": Setting(5000, at_least(1)),
     "train.batch_size": Setting(32, at_least(1)),
     "train.class_balanced": Setting(False),
     "train.learning_rate": Setting(5e-5, above(0)),
     "train.weight_decay": Setting(0.0, at_least(0)),
+    "train.average": Setting("none", choices=("none", "sma")),
+    "train.average_start": Setting(100, at_least(1)),
     "train.eval_every": Setting(300, at_least(1)),
     "train.select_by": Setting("accuracy", choices=("accuracy", "balanced_accuracy", "macro_f1")),
     "train.log_every": Setting(10, at_least(1)),
@@ -98,7 +102,7 @@ def validate(config: ConfigDict, *, stored: bool = False) -> ConfigDict:
 
     if not user_code.is_file(values["model.backbone"]) and values["model.backbone"] not in BACKBONES:
         raise unknown_name("model.backbone", values["model.backbone"], BACKBONES)
-    if values["data.name"] == "folder" and not values["data.root"]:
+    if values["data.name"] in ("folder", "site") and not values["data.root"]:
         raise UserError("data.root is not set. Add --config.data.root=FOLDER_OR_MANIFEST.")
     if values["data.name"] == "digits" and values["data.root"]:
         raise UserError("The digits are built in and take no data.root. For your own images use --config=folder.")
@@ -106,6 +110,8 @@ def validate(config: ConfigDict, *, stored: bool = False) -> ConfigDict:
         raise UserError("model.weights is empty. Give a Hugging Face name, a local path, or 'none'.")
     if values["model.backbone"] == "mnist" and values["model.weights"] != "none":
         raise UserError("The mnist backbone has no pretrained weights. Set model.weights to 'none'.")
+    if values["model.backbone"] in ("dinov2_small", "dinov2_base") and values["data.image_size"] < PATCH:
+        raise UserError(f"DINOv2 cuts images into patches of {PATCH} pixels. Raise data.image_size.")
     if (
         values["data.inputs"] != "imagenet"
         and values["model.weights"] != "none"

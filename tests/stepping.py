@@ -1,7 +1,5 @@
 """Drives the real step on toy problems, without a run around it."""
 
-import functools
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -30,8 +28,8 @@ def widened(tree):
 def toy_trainer(name, batch_size, *, domains=3, noise=0.0, draws=None, method=None, **settings):
     """A trainer of the `Perceptron`, and a float64 state. `draws`, stacked by step, replace the method's own."""
     own = {key: setting.default for key, setting in find_method(name).settings.items()} | (method or {})
-    numbers = {key: float(value) for key, value in own.items() if isinstance(value, float) or key == "warmup"}
-    build = functools.partial(find_method(name).build, **{key: own[key] for key in own.keys() - numbers})
+    build, numbers = find_method(name).bind(own)
+    numbers = jax.tree.map(float, numbers)
 
     def with_draws(parts, **numbers):
         def draw(key, batch):
@@ -52,7 +50,8 @@ def random_start(shapes, settings):
     """Random parameters, and all else zero. Compiling each method's `init` would double the tests' time."""
     rng, state = np.random.default_rng(0), widened(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes))
     params = jax.tree.map(lambda x: rng.uniform(-0.4, 0.4, x.shape), state.learned.params)
-    return state._replace(learned=state.learned._replace(params=params), key=KEY, settings=widened(settings))
+    state = state._replace(learned=state.learned._replace(params=params), key=KEY, settings=widened(settings))
+    return state._replace(average=state.average and jax.tree.map(np.copy, params))
 
 
 def toy_batches(batch_size, steps=4, domains=3):

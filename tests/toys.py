@@ -19,6 +19,7 @@ from con2em_jax.data.locate import find_collection
 from con2em_jax.data.prepare import Cache
 from con2em_jax.storage import records
 from con2em_jax.storage.checkpoints import PREDICTOR, TRAINING, Checkpoints
+from tests import tiny_encoder
 
 REPOSITORY = Path(__file__).parents[1]
 REFERENCE = Path(__file__).parent / "reference"
@@ -74,6 +75,10 @@ def config(root, overrides=None, method="con2em"):
 def flags(root, workdir, overrides=None):
     settings = {"data.root": root, **SETTINGS, **(overrides or {})}
     return ["--config=folder", f"--workdir={workdir}", *(f"--config.{key}={value}" for key, value in settings.items())]
+
+
+def tiny_variables():
+    return tiny_encoder.ENCODER.init(jax.random.key(0), np.zeros((1, 8, 8, 3)))
 
 
 def write_sweep(path, root, *blocks):

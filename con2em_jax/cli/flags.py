@@ -1,6 +1,7 @@
 """Every command's flags. A command's `handler` names the module and the function that carry it out."""
 
 import argparse
+import itertools
 from typing import Any
 
 import con2em_jax
@@ -35,11 +36,45 @@ def _parser(arguments: list[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="con2em", description="Train image classifiers for domains they never saw.")
     parser.add_argument("--version", action="version", version=con2em_jax.__version__)
     commands = parser.add_subparsers(dest="command", required=True, parser_class=_Command)
-    for add in (_add_train, _add_eval, _add_data, _add_sweep, _add_report):
+    for add in (_add_fit, _add_predict, _add_export, _add_train, _add_eval, _add_data, _add_sweep, _add_report):
         add(commands)
     if arguments and not arguments[0].startswith("-") and arguments[0] not in commands.choices:
         raise unknown_name("command", arguments[0], commands.choices)
     return parser
+
+
+def _add_fit(commands: Any) -> None:
+    fit = commands.add_parser(
+        "fit",
+        help="from photos of several sites, make a model and estimate its accuracy at a new site",
+        epilog="Change any setting with --config.KEY=VALUE, such as --config.data.group_pattern='(.+)_[0-9]+'.",
+    )
+    fit.set_defaults(handler=("models", "fit"))
+    fit.add_argument("images", metavar="FOLDER_OR_MANIFEST", help="as FOLDER/site/class/image, or a CSV file")
+    fit.add_argument("--workdir", help="where the model and its report are kept (default: runs/fit-NAME)")
+    recipe = fit.add_mutually_exclusive_group()
+    recipe.add_argument("--finetune", action="store_true", help="train the whole encoder, which wants a GPU")
+    recipe.add_argument("--config", metavar="NAME[:METHOD]", help="another recipe (default: folder_frozen:erm)")
+    fit.add_argument("--json", action="store_true", help="print the summary as JSON")
+
+
+def _add_predict(commands: Any) -> None:
+    predict = commands.add_parser("predict", help="classify images, as CSV on standard output")
+    predict.set_defaults(handler=("models", "predict"))
+    predict.add_argument("images", nargs="+", metavar="FILE_OR_FOLDER", help="folders are searched to any depth")
+    predict.add_argument("--workdir", required=True, help="a run, or an export")
+    predict.add_argument("--step", type=int, help="the checkpoint (default: the selected one)")
+    predict.add_argument("--all_probabilities", action="store_true", help="add a column for each class")
+    predict.add_argument("--classes", action="append", metavar="NAME,...", help="choose among these alone")
+    predict.add_argument("--threshold", type=float, metavar="P", help="mark answers below this probability for review")
+
+
+def _add_export(commands: Any) -> None:
+    export = commands.add_parser("export", help="write a model for timm, transformers or plain JAX")
+    export.set_defaults(handler=("models", "export"))
+    export.add_argument("--workdir", required=True, help="the run")
+    export.add_argument("--out", metavar="FOLDER", help="default: export, in the work directory")
+    export.add_argument("--step", type=int, help="the checkpoint (default: the selected one)")
 
 
 def _add_train(commands: Any) -> None:
@@ -103,7 +138,7 @@ def _add_sweep(commands: Any) -> None:
     )
     sweep.set_defaults(handler=("sweep", "sweep"))
     name = sweep.add_mutually_exclusive_group()
-    name.add_argument("sweep", nargs="?", help="a file, or digits, pacs_cpu, table1, table3 or figure6")
+    name.add_argument("sweep", nargs="?", help="a file, or digits, pacs_cpu, pacs_frozen, table1, table3 or figure6")
     name.add_argument("--config", help=argparse.SUPPRESS)  # as `train` takes its file
     sweep.add_argument("--workdir", help="where the jobs are kept (default: runs/sweep-NAME)")
     sweep.add_argument(
@@ -152,7 +187,8 @@ class _Command(argparse.ArgumentParser):
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         flags = [flag for action in self._actions for flag in action.option_strings if flag.startswith("--")]
-        for flag in (argument.partition("=")[0] for argument in args if argument.startswith("--")):
+        before_names = itertools.takewhile(lambda argument: argument != "--", args)
+        for flag in (argument.partition("=")[0] for argument in before_names if argument.startswith("--")):
             if flag not in flags and not self._subparsers:
                 raise unknown_name("flag", flag, flags, nearest=OVERRIDE + flag[2:] if "." in flag else None)
         return super().parse_known_args(args, namespace)

@@ -29,6 +29,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         _fail(SIGNALLED + error.signal_number, str(error))
     except KeyboardInterrupt:
         _fail(SIGNALLED + signal.SIGINT, "Stopped.")
+    except BrokenPipeError:  # the reader has had enough, as `head` does
+        os._exit(SIGNALLED + signal.SIGPIPE)
     except Exception:
         _fail(1, traceback.format_exc())
     sys.exit(0)

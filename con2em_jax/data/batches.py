@@ -33,15 +33,30 @@ def training_batch(
     Returns:
       Images, uint8 [devices, N, b, size, size, 3], and labels [devices, N, b], for `places` [devices, b].
     """
-    shape = (len(places), len(parts), places.shape[1])
-    images, labels = np.empty((*shape, crop.size, crop.size, 3), np.uint8), np.empty(shape, np.int32)
+
+    def load(domain: int, row: int, rng: np.random.Generator) -> np.ndarray:
+        return crop(dataset.image(domain, row), rng)
+
+    return drawn_batch(load, parts, seed, step, places, class_balanced)
+
+
+def drawn_batch(
+    load: Callable[[int, int, np.random.Generator], np.ndarray],
+    parts: Sequence[Part],
+    seed: int,
+    step: int,
+    places: np.ndarray,
+    class_balanced: bool,
+) -> tuple[np.ndarray, np.ndarray]:
+    """`training_batch`, of whatever `load(domain, row, rng)` gives for an image."""
+    shape, examples, labels = (len(places), len(parts), places.shape[1]), [], []
     for device, source, i in np.ndindex(shape):
         part, rng = parts[source], np.random.default_rng([seed, step, source, int(places[device, i])])
         pool = part.by_class[rng.integers(len(part.by_class))] if class_balanced else range(len(part.rows))
         pick = pool[rng.integers(len(pool))]
-        images[device, source, i] = crop(dataset.image(part.domain, part.rows[pick]), rng)
-        labels[device, source, i] = part.labels[pick]
-    return images, labels
+        examples.append(load(part.domain, part.rows[pick], rng))
+        labels.append(part.labels[pick])
+    return np.reshape(examples, (*shape, *examples[0].shape)), np.array(labels, np.int32).reshape(shape)
 
 
 def evaluation_batch(dataset: Dataset, examples: np.ndarray, size: int) -> np.ndarray:

@@ -71,7 +71,12 @@ BENCHMARKS = {
     ),
 }
 # Data set names, and their spelling in DomainBed's records.
-DATASETS = {"folder": "Folder", "digits": "RotatedDigits", **{name: entry.title for name, entry in BENCHMARKS.items()}}
+DATASETS = {
+    "folder": "Folder",
+    "site": "Site",
+    "digits": "RotatedDigits",
+    **{name: entry.title for name, entry in BENCHMARKS.items()},
+}
 
 
 def find_targets(names: str, domains: Sequence[str]) -> list[int]:

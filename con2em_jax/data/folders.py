@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from con2em_jax import console
@@ -41,7 +41,26 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def name_of(entry: Path | os.DirEntry) -> str:
-    return unicodedata.normalize("NFC", entry.name)  # macOS decomposes accents
+    return composed(entry.name)
+
+
+def composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)  # macOS decomposes accents
+
+
+def walk(root: Path, skip: Callable[[UserError], None]) -> Iterator[str]:
+    """Every image file beneath `root`, as it is found. `skip` hears of each folder that can't be listed."""
+    return (file for _, file in _images(root, (), frozenset(), skip))
+
+
+def has_only_class_folders(root: Path) -> bool:
+    """Whether the images lie as `root/class/image`, and none deeper."""
+    depths = set()
+    for parts, _ in _images(root, (), frozenset()):
+        depths.add(len(parts))
+        if len(parts) > 2:
+            return False
+    return 2 in depths
 
 
 def _by_domain(files: Files) -> dict[str, list[Item]]:
@@ -88,15 +107,24 @@ def _find(root: Path) -> Files:
     return dict(console.progress(_images(root, (), frozenset()), f"Listing {root.name}", unit="image"))
 
 
-def _images(folder: Path, parts: Parts, above: frozenset[Path]) -> Iterator[tuple[Parts, str]]:
+def _images(
+    folder: Path, parts: Parts, above: frozenset[Path], skip: Callable[[UserError], None] | None = None
+) -> Iterator[tuple[Parts, str]]:
     """Every image file beneath `folder`, with the parts of its relative path. Follows links, but not in a loop."""
     real = folder.resolve()
     if any(earlier.is_relative_to(real) for earlier in above):
         return
-    for entry in _entries(folder):
+    try:
+        entries = _entries(folder)
+    except UserError as error:
+        if skip is None:
+            raise
+        skip(error)
+        return
+    for entry in entries:
         below = (*parts, name_of(entry))
         if _is_folder(entry):
-            yield from _images(Path(entry.path), below, above | {real})
+            yield from _images(Path(entry.path), below, above | {real}, skip)
         elif entry.name.lower().endswith(IMAGE_SUFFIXES):
             yield below, entry.path
 

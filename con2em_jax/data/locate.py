@@ -12,6 +12,9 @@ from con2em_jax.errors import UserError
 def find_collection(name: str, root: str, trial: int = 0) -> Collection:
     if name == "digits":
         return digits.rotated_digits()
+    if name == "site":
+        path = _existing(Path(root))
+        return manifest.read(path, lone_domain="site") if path.is_file() else folders.scan_domains({"site": path})
     if name not in BENCHMARKS:
         return manifest.read(Path(root)) if Path(root).is_file() else folders.scan(_existing(Path(root)))
     if found := find_benchmark(name, Path(root) if root else default_root(), trial):
@@ -23,6 +26,11 @@ def find_collection(name: str, root: str, trial: int = 0) -> Collection:
         f"{benchmark.title} is not in {root or default_root()}. Fetch it with `con2em data get {name}`, or set"
         f" --config.data.root to the folder that holds {wanted}. For other images, set --config.data.name=folder."
     )
+
+
+def is_one_site(root: Path) -> bool:
+    """Whether `root` has classes but no sites: class folders alone, or a manifest without the column `domain`."""
+    return manifest.lacks_domains(root) if root.is_file() else root.is_dir() and folders.has_only_class_folders(root)
 
 
 def find_domain_names(name: str, root: str) -> tuple[str, ...]:

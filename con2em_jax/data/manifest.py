@@ -56,6 +56,12 @@ def read(path: Path, lone_domain: str = "") -> Collection:
     return of_files(_by_domain([(domain, item) for _, domain, item in listed.values()]))
 
 
+def lacks_domains(path: Path) -> bool:
+    locate = _Locator(path.parent)
+    rows = sheet.read(path, ("path", "label"), ("domain", "group"), lambda cells: _confirms(cells["path"], locate))
+    return not any("domain" in cells for _, cells in rows)
+
+
 def _by_domain(rows: list[tuple[str, Item]]) -> dict[str, list[Item]]:
     """Were "Lagos" and "lagos" two domains, holding one out would leave the site in training."""
     names = spellings(domain for domain, _ in rows)

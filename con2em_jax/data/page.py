@@ -29,13 +29,17 @@ def render(splits: Splits, findings: Sequence[Finding], data: ConfigDict, seed: 
         "<h2>Images</h2>",
         pages.numbers(header, counts),
         "<h2>Findings</h2>",
-        *([_finding(dataset, finding) for finding in findings] or ["<p>The checks found nothing.</p>"]),
+        *listed(dataset, findings),
         "<h2>Samples</h2>",
         "<p>In each cell, the upper row is as evaluation loads the pictures, and the lower row as training"
         " augments them. Point at a picture for its file.</p>",
         pages.table("samples", list(map(pages.text, header[:-1])), _samples(dataset, data, seed)),
     ]
     return pages.page(f"Data check: {data.root.rpartition('/')[2] or data.name}", parts, _STYLE)
+
+
+def listed(dataset: Dataset, findings: Sequence[Finding]) -> list[str]:
+    return [_finding(dataset, finding) for finding in findings] or ["<p>The checks found nothing.</p>"]
 
 
 def _finding(dataset: Dataset, finding: Finding) -> str:

@@ -3,7 +3,7 @@
 import collections
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -20,17 +20,18 @@ def count_workers(setting: int) -> int:
     return setting or min(cores, 8)
 
 
-def each(function: Callable[[T], U], items: Sequence[T], description: str, workers: int) -> Iterator[U]:
+def each(function: Callable[[T], U], items: Iterable[T], description: str, workers: int) -> Iterator[U]:
     """Maps in order, with a progress bar. It runs only a little ahead, so few results wait in memory."""
 
-    def piece(start: int) -> list[U]:
-        return [function(item) for item in items[start : start + _PIECE]]
+    def piece(own: list[T]) -> list[U]:
+        return [function(item) for item in own]
 
+    queue, total = iter(items), len(items) if isinstance(items, Sized) else None
     with (
         ThreadPoolExecutor(workers) as pool,
-        console.progress(None, description, total=len(items), unit="image") as bar,
+        console.progress(None, description, total=total, unit="image") as bar,
     ):
-        tasks = (pool.submit(piece, start) for start in range(0, len(items), _PIECE))
+        tasks = (pool.submit(piece, own) for own in iter(lambda: list(itertools.islice(queue, _PIECE)), []))
         running = collections.deque(itertools.islice(tasks, 2 * workers))
         while running:
             results = running.popleft().result()

@@ -1,5 +1,6 @@
 """Scores a restored model afresh: on its run's own split, or on the labelled images of a new site."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,20 @@ from con2em_jax.data.dataset import Dataset
 from con2em_jax.data.locate import find_collection, find_sites
 from con2em_jax.data.prepare import Cache
 from con2em_jax.data.report import warn_of
-from con2em_jax.data.splits import Splits, split, unsplit
+from con2em_jax.data.splits import Part, Splits, split, unsplit
+from con2em_jax.data.workers import count_workers
 from con2em_jax.errors import UserError
 from con2em_jax.evaluation import summary
-from con2em_jax.evaluation.restored import PathLike, restore_as
-from con2em_jax.evaluation.scores import Scorer
+from con2em_jax.evaluation.features import frozen_features
+from con2em_jax.evaluation.model import PathLike
+from con2em_jax.evaluation.predictor import Predictor, with_encoder
+from con2em_jax.evaluation.restored import Restored, restore_run
+from con2em_jax.evaluation.scores import Score, Scorer
 from con2em_jax.files import absolute
+from con2em_jax.models.encoders import Given
+from con2em_jax.parallel.devices import Devices
 from con2em_jax.parallel.memory import explain_exhaustion
-from con2em_jax.storage import records
+from con2em_jax.storage import estimates, records
 from con2em_jax.storage.identity import Identity, data_differences
 
 
@@ -54,12 +61,11 @@ def evaluate(
     config = identity.config
     if microbatch is not None:
         config.train.microbatch = SETTINGS["train.microbatch"].check("train.microbatch", microbatch)
-    model, cache = restore_as(identity, path, step, method, backbone), _cache(config.data, cache_dir)
+    model, cache = restore_run(identity, path, step, method, backbone), _cache(config.data, cache_dir)
     splits = _own_splits(identity, cache, root) if data is None else _new_sites(identity, cache, absolute(data))
 
     parts = splits.validation + splits.test
-    with explain_exhaustion(model._predictor.batch_size // jax.local_device_count()):
-        scores = Scorer(model._predictor, splits, config.data.image_size, cache.workers)(model._variables, parts)
+    scores = score_parts(model, splits, parts)
     written = records.read(path)
     recorded = next((record for record in written if record["step"] == model.step), {})
     selected = records.select(written)["step"] if written else model.step
@@ -69,7 +75,19 @@ def evaluate(
         splits.dataset.domains[part.domain]: summary.describe(score, role, splits.classes)
         for part, score, role in zip(parts, scores, roles, strict=True)
     }
-    return result | {"step": model.step, "by_domain": by_domain}
+    return result | estimates.read(path, config.train.steps) | {"step": model.step, "by_domain": by_domain}
+
+
+def score_parts(model: Restored, splits: Splits, parts: Sequence[Part]) -> list[Score]:
+    config, devices = model.config, Devices(tuple(jax.local_devices()))
+    encoder, variables, features = model.encoder, model.variables, None
+    if config.model.frozen:
+        features = frozen_features(config, splits.dataset, model.encoder_variables)
+        encoder, variables = Given(), with_encoder(variables, {})
+    predictor = Predictor(encoder, model.method, config, devices)
+    scorer = Scorer(predictor, splits, config.data.image_size, count_workers(config.data.workers), features)
+    with explain_exhaustion(predictor.batch_size // devices.count):
+        return scorer(devices.replicate(variables), parts)
 
 
 def _cache(data: ConfigDict, cache_dir: PathLike | None) -> Cache:

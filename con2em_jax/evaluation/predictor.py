@@ -12,16 +12,33 @@ from ml_collections import ConfigDict
 from con2em_jax.data.colour import normalise
 from con2em_jax.methods.contract import Method, Params, Query
 from con2em_jax.models.affine import affine
+from con2em_jax.models.encoders import Given
 from con2em_jax.parallel.devices import Devices, gather
 
-IMAGES_AT_ONCE = 48  # on each device, unless `train.microbatch` is lower
+IMAGES_AT_ONCE, FEATURES_AT_ONCE = 48, 512  # on each device, unless `train.microbatch` is lower
 PADDING = -1
 
 
 def encode(encoder: nn.Module, variables: Mapping[str, Any], images: jax.Array, **options: Any) -> Any:
     """Features [n, F] of normalised images [n, H, W, C]. `variables` has the "params" and the frozen "stats"."""
-    own = {"params": variables["params"].get("encoder", {}), **variables.get("stats", {})}
-    return encoder.apply(own, images, **options)
+    return encoder.apply(encoder_variables(variables), images, **options)
+
+
+def encoder_variables(variables: Mapping[str, Any]) -> dict[str, Any]:
+    """The encoder's own collections, out of a predictor's variables."""
+    return {"params": variables["params"].get("encoder", {}), **variables.get("stats", {})}
+
+
+def with_encoder(variables: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """The reverse: a predictor's variables, with these as the encoder's."""
+    stats = {name: collection for name, collection in own.items() if name != "params"}
+    return {"params": {**variables["params"], "encoder": own.get("params", {})}, "stats": stats}
+
+
+def few_images_at_once(config: ConfigDict | None = None) -> int:
+    """For each device, where a batch may be mostly padding. A CPU is as fast with few."""
+    most = 8 if jax.default_backend() == "cpu" else IMAGES_AT_ONCE
+    return min(most, (config and config.train.microbatch) or most)
 
 
 def head_on_features(params: Params, query: Query) -> jax.Array:
@@ -31,9 +48,12 @@ def head_on_features(params: Params, query: Query) -> jax.Array:
 def logits_and_features(
     encoder: nn.Module, method: Method, config: ConfigDict, variables: Mapping[str, Any], pixels: Any, real: Any
 ) -> tuple[jax.Array, jax.Array]:
-    """[n, K] and [n, F], of uint8 images. Where an image alone is no input for the encoder, as in ARM, F is 0."""
-    images = normalise(pixels, config.data.inputs)
-    features = jnp.zeros((len(images), 0)) if method.extra_channels else encode(encoder, variables, images)
+    """[n, K] and [n, F], of uint8 images, or of features that are `Given`.
+
+    Where an image alone is no input for the encoder, as in ARM, F is 0.
+    """
+    images = pixels if isinstance(encoder, Given) else normalise(pixels, config.data.inputs)
+    features = jnp.zeros((images.shape[0], 0)) if method.extra_channels else encode(encoder, variables, images)
 
     def encode_once(asked: jax.Array) -> jax.Array:
         return features if asked is images else encode(encoder, variables, asked)
@@ -45,9 +65,12 @@ def logits_and_features(
 class Predictor:
     """Computes logits in batches of one size, so that it compiles once. Each device answers a query of its own."""
 
-    def __init__(self, encoder: nn.Module, method: Method, config: ConfigDict, devices: Devices) -> None:
+    def __init__(
+        self, encoder: nn.Module, method: Method, config: ConfigDict, devices: Devices, share: int = 0
+    ) -> None:
         self.devices, self._test_batch = devices, method.test_batch
-        share = method.test_batch or min(config.train.microbatch or IMAGES_AT_ONCE, IMAGES_AT_ONCE)
+        usual = FEATURES_AT_ONCE if isinstance(encoder, Given) else IMAGES_AT_ONCE
+        share = method.test_batch or share or min(config.train.microbatch or usual, usual)
         self.batch_size = devices.count * share
 
         def answer(variables: Mapping[str, Any], asked: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:

@@ -1,89 +1,106 @@
-"""Models restored from a work directory. Neither the network nor the pretrained weights are needed."""
+"""Models restored from a work directory or an export. Neither the network nor the pretrained weights are needed."""
 
+import functools
 import os
-from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import flax.linen as nn
 import jax
 import numpy as np
+from ml_collections import ConfigDict
 from PIL import Image
 
 from con2em_jax import console, files, user_code
-from con2em_jax.data import decoding
-from con2em_jax.data.crops import resize
 from con2em_jax.data.prepare import Cache
 from con2em_jax.errors import UserError
-from con2em_jax.evaluation.predictor import Predictor
+from con2em_jax.evaluation.model import Model, PathLike
+from con2em_jax.evaluation.predictor import Predictor, encoder_variables, few_images_at_once
 from con2em_jax.methods import find_method
+from con2em_jax.methods.contract import Method
 from con2em_jax.models.encoders import create_encoder
 from con2em_jax.parallel.devices import Devices
-from con2em_jax.storage import records
+from con2em_jax.storage import estimates, exports, records
 from con2em_jax.storage.checkpoints import PREDICTOR, Checkpoints, DamagedCheckpointError
 from con2em_jax.storage.identity import Identity
 from con2em_jax.storage.layout import DIVERGED, DONE, DROPPED
 
-PathLike = str | os.PathLike[str]
 
+@dataclass(frozen=True)
+class Restored:
+    """All that one step of a run predicts with, on the host."""
 
-class Model:
-    """A trained classifier, as `restore` gives it.
+    config: ConfigDict
+    classes: list[str]
+    step: int
+    method: Method
+    variables: dict[str, Any]  # "params", and the encoder's frozen "stats"
+    temperature: float  # divides the logits
 
-    Attributes:
-      classes: the class names, in the order of the outputs.
-      step: the updates that made it.
-    """
+    @functools.cached_property
+    def encoder(self) -> nn.Module:
+        return create_encoder(self.config.model.backbone, self.config.model.dtype)
 
-    def __init__(self, identity: Identity, step: int, stored: dict[str, Any]) -> None:
-        config, devices = identity.config, Devices(tuple(jax.local_devices()))
-        self.classes, self.step = identity.classes, step
-        self._image_size, self._side = config.data.image_size, Cache.of(config.data).side
-        encoder = create_encoder(config.model.backbone, config.model.dtype)
-        method = find_method(config.method.name if identity.own_predictor else "erm")
-        self._predictor = Predictor(encoder, method, config, devices)
-        self._variables = devices.replicate(stored)
+    @property
+    def has_our_encoder(self) -> bool:
+        return not user_code.is_file(self.config.model.backbone)
 
-    def probabilities(self, images: Iterable[PathLike | Image.Image]) -> np.ndarray:
-        """Class probabilities [n, K] of image files or Pillow images, which are loaded as in evaluation.
+    @property
+    def encoder_variables(self) -> dict[str, Any]:
+        return encoder_variables(self.variables)
 
-        ARM adapts to the images that come with each one, so give it one site's, in an order that mixes the classes.
-        """
-        if isinstance(images, str | os.PathLike | Image.Image):
-            raise UserError("probabilities takes a list of images. Put a single image in one.")
-        devices, size, queue = self._predictor.devices, self._predictor.batch_size, iter(images)
-        found = [np.empty((0, len(self.classes)), np.float32)]
-        while batch := [self._load(image) for _, image in zip(range(size), queue, strict=False)]:
-            places = devices.places(size)
-            padded = np.stack(batch)[np.minimum(places, len(batch) - 1)]
-            logits, _ = self._predictor.answer(self._variables, devices.distribute((padded, places < len(batch))))
-            found.append(np.asarray(jax.nn.softmax(logits))[: len(batch)])
-        return np.concatenate(found)
+    @property
+    def side(self) -> int:
+        """To which large photos were shrunk for training."""
+        return Cache.of(self.config.data).side
 
-    def _load(self, image: PathLike | Image.Image) -> np.ndarray:
-        try:
-            if isinstance(image, Image.Image):
-                return resize(decoding.load(image, self._side), self._image_size)
-            with Path(image).open("rb") as file:
-                return resize(decoding.load(file, self._side), self._image_size)
-        except (OSError, ValueError, SyntaxError, EOFError) as error:  # Pillow raises the last two for damage too
-            raise UserError(f"Cannot read the image {image}: {error}") from error
+    def as_model(self) -> Model:
+        devices = Devices(tuple(jax.local_devices()))
+        predictor = Predictor(self.encoder, self.method, self.config, devices, few_images_at_once(self.config))
+        variables, places = devices.replicate(self.variables), devices.places(predictor.batch_size)
+
+        def logits(pixels: np.ndarray) -> np.ndarray:
+            asked = devices.distribute((pixels[np.minimum(places, len(pixels) - 1)], places < len(pixels)))
+            return np.asarray(predictor.answer(variables, asked)[0])[: len(pixels)] / self.temperature
+
+        return Model(self.classes, self.step, self.config.data.image_size, self.side, predictor.batch_size, logits)
 
 
 def restore(
     workdir: PathLike, step: int | None = None, *, method: PathLike | None = None, backbone: PathLike | None = None
 ) -> Model:
-    """The model of a run, at its selected step or at another one that it kept.
+    """The model of a run, at its selected step or at another one that it kept, or the model of an export.
 
     A work directory can't make us run a file. So if the run had your own encoder, or your own method with a predictor
     of its own, give that file again as `backbone` or `method`.
     """
     path = Path(workdir).expanduser()
-    return restore_as(Identity.read(path), path, step, method, backbone)
+    if exports.is_export(path):
+        return _exported(path, step)
+    return restore_run(Identity.read(path), path, step, method, backbone).as_model()
 
 
-def restore_as(
+def _exported(folder: Path, step: int | None) -> Model:
+    index, serialized = exports.read(folder)
+    if step not in (None, index["step"]):
+        raise UserError(f"{folder} is an export of step {index['step']} alone. Leave out --step.")
+    try:
+        function = jax.jit(jax.export.deserialize(bytearray(serialized)).call)
+    except Exception as error:
+        raise UserError(f"This JAX cannot read {folder / exports.FUNCTION}: {error}. Export it again.") from error
+    size = index["test_batch"] or few_images_at_once()
+
+    def logits(pixels: np.ndarray) -> np.ndarray:
+        padding = 0 if index["test_batch"] else size - len(pixels)  # each new size is compiled, but ARM needs its own
+        return np.asarray(function(np.pad(pixels, [(0, padding), (0, 0), (0, 0), (0, 0)])))[: len(pixels)]
+
+    return Model(index["classes"], index["step"], index["image_size"], index["shrink_side"], size, logits)
+
+
+def restore_run(
     identity: Identity, path: Path, step: int | None, method: PathLike | None, backbone: PathLike | None
-) -> Model:
+) -> Restored:
     """`restore`, with the settings of `identity`."""
     config, checkpoints = identity.config, Checkpoints(path)
     config.method.name = _named_again("method.name", config.method.name, method, needed=identity.own_predictor)
@@ -103,14 +120,17 @@ def restore_as(
         reached = checkpoints.steps()[-1]
         console.warn(f"this run is unfinished: it has reached step {reached} of {identity.config.train.steps}.")
     try:
-        model = Model(identity, step, checkpoints.restore(step, [PREDICTOR])[0][PREDICTOR])
+        variables = checkpoints.restore(step, [PREDICTOR])[0][PREDICTOR]
     except DamagedCheckpointError as error:
         raise UserError(f"{error} Restore it from a copy, or choose another --step. {kept}") from error
-    if method or backbone:
+    calibration = estimates.read(path, config.train.steps).get("calibration") or {"temperature": 1.0}
+    predicts = find_method(config.method.name if identity.own_predictor else "erm")
+    model = Restored(config, identity.classes, step, predicts, variables, calibration["temperature"])
+    if own_files := [os.fspath(name) for name in (backbone, method) if name and user_code.is_file(os.fspath(name))]:
         if method or not user_code.is_file(config.method.name):
             identity.warn_of_other_code(config)
-        with user_code.blaming(Path(backbone or method or "")):
-            model.probabilities([Image.new("RGB", (8, 8))])  # a file that doesn't fit the weights fails here
+        with user_code.blaming(Path(own_files[0])):
+            model.as_model().probabilities([Image.new("RGB", (8, 8))])  # a file that doesn't fit the weights fails here
     return model
 
 

@@ -60,6 +60,7 @@ class Scorer:
     splits: Splits
     image_size: int
     workers: int
+    features: Sequence[np.ndarray] | None = None  # by domain, if the predictor takes these for the images
 
     def __call__(
         self, variables: Mapping[str, Any], parts: Sequence[Part], poll: Callable[[int], None] = lambda index: None
@@ -77,7 +78,10 @@ class Scorer:
 
         def load(index: int) -> Any:
             own = order[index, devices.places(order.shape[1])]
-            images = evaluation_batch(self.splits.dataset, examples[own], self.image_size)
+            if self.features is None:
+                images = evaluation_batch(self.splits.dataset, examples[own], self.image_size)
+            else:
+                images = np.array([[self.features[domain][row] for domain, row in share] for share in examples[own]])
             return devices.distribute((images, own != PADDING))
 
         with read_ahead(load, range(len(order)), self.workers) as batches:

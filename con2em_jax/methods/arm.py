@@ -65,7 +65,7 @@ def predict(params: Params, query: Query) -> jax.Array:
     """Groups are runs of B images, or the whole query if B doesn't divide it."""
     stats = params["context_stats"]
     maps = context_maps(params["context"], query.images, lambda name, x: (stats[name]["mean"], stats[name]["var"]))
-    group = jnp.where(query.real.sum() % query.batch_size == 0, jnp.arange(len(maps)) // query.batch_size, 0)
+    group = jnp.where(query.real.sum() % query.batch_size == 0, jnp.arange(maps.shape[0]) // query.batch_size, 0)
     mates = ((group[:, None] == group) & query.real).astype(maps.dtype)
     context = jnp.tensordot(mates / jnp.maximum(mates.sum(axis=1, keepdims=True), 1), maps, 1, precision="highest")
     return affine(params["head"], query.encode(jnp.concatenate([query.images, context], axis=-1)))

@@ -4,6 +4,7 @@ A method is a factory of pure functions with its own small state, as in optax. I
 nothing of devices, padding or microbatches.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -19,7 +20,7 @@ T = TypeVar("T")
 ByDataset = Mapping[str | tuple[str, ...], Mapping[str, T]]  # data set names, then dotted keys; later entries win
 
 # The protocol has one set of settings for photos, and one for the MNIST network.
-PHOTOS = ("vlcs", "pacs", "office_home", "terra_incognita", "domain_net", "folder")
+PHOTOS = ("vlcs", "pacs", "office_home", "terra_incognita", "domain_net", "folder", "site")
 DIGITS = ("colored_mnist", "digits")
 
 
@@ -86,7 +87,10 @@ class Method:
       min_domains: fewer source domains are refused.
       min_batch_size: a smaller B is refused.
       compares_domains: whether it has nothing to do with one source domain, which gets a warning.
+      shapes_features: whether it has nothing to do with a frozen encoder, which gets a warning.
       microbatches: whether it can work with `train.microbatch`.
+      needs_images: whether it can't work with `model.frozen`, where a batch's "images" are features [N, b, F]. The
+        next two imply that.
       needs_stages: whether it passes the encoder `after_stage`.
       extra_channels: how many channels it appends to the encoder's input.
       predict: `(params, query) → logits [n, K]`, if those are not the head's on the features.
@@ -102,7 +106,9 @@ class Method:
     min_domains: int = 1
     min_batch_size: int = 1
     compares_domains: bool = False
+    shapes_features: bool = False
     microbatches: bool = True
+    needs_images: bool = False
     needs_stages: bool = False
     extra_channels: int = 0
     predict: Callable[[Params, Query], jax.Array] | None = None
@@ -112,6 +118,11 @@ class Method:
         """What the method sets on a data set, by dotted key."""
         own = {f"method.{key}": setting.default for key, setting in self.settings.items()}
         return own | on_dataset(dataset, self.presets)
+
+    def bind(self, settings: Mapping[str, Any]) -> tuple[Callable[..., Rule], dict[str, Any]]:
+        """`build` with the settings that shape its program, and the numbers that it is still to get, as arrays."""
+        numbers = {key: value for key, value in settings.items() if isinstance(value, float) or key == "warmup"}
+        return functools.partial(self.build, **{key: settings[key] for key in settings.keys() - numbers}), numbers
 
     def searches_on(self, dataset: str) -> dict[str, Search | None]:
         """How the method's settings are searched on a data set, and any others that it searches its own way."""

@@ -39,4 +39,5 @@ METHOD = Method(
     {"gamma": Setting(1.0, at_least(0), search=lambda rng: 10 ** rng.uniform(-1, 1))},
     min_batch_size=2,
     compares_domains=True,
+    shapes_features=True,
 )

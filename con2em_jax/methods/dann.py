@@ -86,4 +86,5 @@ METHOD = Method(
     presets={DIGITS: {"method.disc_rate": 1e-3}},
     searches={DIGITS: {"method.disc_rate": lambda rng: 10 ** rng.uniform(-4.5, -2.5)}},
     min_domains=2,
+    shapes_features=True,
 )

@@ -41,4 +41,5 @@ METHOD = Method(
     mmd,
     {"gamma": Setting(1.0, at_least(0), search=lambda rng: 10 ** rng.uniform(-1, 1))},
     compares_domains=True,
+    shapes_features=True,
 )

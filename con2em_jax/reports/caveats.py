@@ -86,4 +86,4 @@ def _rows(runs: Iterable[Run]) -> list[str]:
 
 
 def _listed(rows_by_value: Mapping[Any, list[str]]) -> str:
-    return "; ".join(f"{value or 'none'} for {some(rows)}" for value, rows in rows_by_value.items())
+    return "; ".join(f"{'none' if value == '' else value} for {some(rows)}" for value, rows in rows_by_value.items())

@@ -23,6 +23,7 @@ _CONDITIONS = {
     "data.image_size": "image size",
     "data.group_pattern": "groups",
     "model.backbone": "backbone",
+    "model.frozen": "whether the encoder is frozen",
     "train.select_by": "selection metric",
 }
 _DOMAINBED_STEPS = 5001

@@ -10,6 +10,12 @@ FEATURES = "features.npz"
 CHECKPOINTS = "checkpoints"
 LOCK = ".lock"
 
+# What `fit` adds.
+FOLDS = "folds"  # a work directory for each held-out site
+ANSWERS = "answers.npz"  # in each of those
+ESTIMATE = "estimate.json"
+REPORT = "report.html"
+
 # Markers.
 DONE = "done"
 DIVERGED = "diverged"

@@ -6,7 +6,7 @@ run is killed, the records up to the newest checkpoint are true, and the step th
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +23,10 @@ _HARMLESS_SUFFIXES = (".log", ".out", ".err", files.PARTIAL)  # a scheduler's lo
 
 
 class Workdir:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    """`beside` names files that may be there before the run begins."""
+
+    def __init__(self, path: Path, beside: Collection[str] = ()) -> None:
+        self.path, self._beside = path, beside
         self.checkpoints = Checkpoints(path)
         self.records: list[records.Record] = []
 
@@ -62,6 +64,14 @@ class Workdir:
         """The run that the directory holds. One that ended before it saved anything binds nobody."""
         begun = self.checkpoints.steps() or any((self.path / name).exists() for name in (RECORDS, DIVERGED))
         return identity.Identity.read(self.path) if begun else None
+
+    def refuse(self, differences: list[str]) -> None:
+        """Raises if there are any between the directory's run and the one asked for."""
+        if differences:
+            listed = "".join(f"\n  {line}" for line in differences)
+            raise UserError(
+                f"{self.path} holds a different run:{listed}\nChange these back, or choose a new --workdir."
+            )
 
     def outcome(self, steps: int) -> dict[str, Any] | None:
         """The summary, if the run has finished `steps` updates. Raises if it diverged."""
@@ -148,6 +158,7 @@ class Workdir:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"--workdir must be a folder, and {self.path} is a file.")
         names = sorted(path.name for path in self.path.glob("[!.]*") if path.suffix not in _HARMLESS_SUFFIXES)
+        names = [name for name in names if name not in self._beside]
         if CONFIG in names:
             identity.Identity.read(self.path)  # raises unless it is ours
         elif names:

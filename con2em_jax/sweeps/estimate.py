@@ -14,7 +14,7 @@ from con2em_jax.reports.tables import grouped
 from con2em_jax.storage.checkpoints import PREDICTOR
 from con2em_jax.sweeps import outcomes
 from con2em_jax.sweeps.plan import Job
-from con2em_jax.training.setup import Setup, to_items
+from con2em_jax.training.setup import Setup
 
 _RECORDS = 150_000  # bytes of a job's records, events, details and log
 _USUAL_CLASSES = 10  # the head is a small part of a model
@@ -54,7 +54,9 @@ def _pixels(job: Job) -> int:
 
 
 def _shape(job: Job) -> tuple[Any, ...]:
-    return tuple(job.settings[key] for key in ("method.name", "model.backbone", "data.name"))
+    return tuple(
+        job.settings[key] for key in ("method.name", "model.backbone", "model.frozen", "train.average", "data.name")
+    )
 
 
 def _sizes(job: Job) -> tuple[int, int]:
@@ -63,7 +65,7 @@ def _sizes(job: Job) -> tuple[int, int]:
     setup = Setup(
         configs.unflatten(job.settings), job.num_sources, benchmark.num_classes if benchmark else _USUAL_CLASSES
     )
-    items = to_items(setup.shapes())
+    items = setup.to_items(setup.shapes())
     return tuple(  # type: ignore[return-value]
         sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
         for tree in (items[PREDICTOR], items)

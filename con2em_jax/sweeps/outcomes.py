@@ -8,7 +8,6 @@ from typing import Any
 
 from con2em_jax import config as configs
 from con2em_jax import files
-from con2em_jax.errors import UserError
 from con2em_jax.storage import layout
 from con2em_jax.storage.identity import Identity, config_differences
 from con2em_jax.storage.workdir import Workdir
@@ -32,12 +31,7 @@ def state_of(job: Job, folder: Path) -> str:
         weights = stored.model.weights, job.settings["model.weights"]
         if weights[0] != weights[1] and not any(Path(name).expanduser().exists() for name in weights):
             differences.append("model.weights: was {!r}, now {!r}".format(*weights))
-        if differences:
-            listed = "".join(f"\n  {line}" for line in differences)
-            raise UserError(
-                f"{path} holds a different run:{listed}\nChange these back, give the block a label, or choose a new"
-                " --workdir."
-            )
+        workdir.refuse(differences)
         if is_diverged or workdir.outcome(job.settings["train.steps"]):
             return "diverged" if is_diverged else "done"
     if workdir.is_busy():

@@ -21,13 +21,13 @@ from con2em_jax.storage.details import Confusion, Sample, principal_components
 from con2em_jax.storage.events import Events
 from con2em_jax.storage.workdir import Workdir
 from con2em_jax.text import printable
-from con2em_jax.training.setup import to_items
+from con2em_jax.training.setup import Setup
 from con2em_jax.training.step import TrainState
 
 
 class Journal:
-    def __init__(self, workdir: Workdir, config: ConfigDict, splits: Splits, start: int) -> None:
-        self._workdir, self._config, self._splits = workdir, config, splits
+    def __init__(self, workdir: Workdir, config: ConfigDict, splits: Splits, setup: Setup, start: int) -> None:
+        self._workdir, self._config, self._splits, self._setup = workdir, config, splits, setup
         self._events = hosts.together(lambda: Events(workdir.path, start + 1) if hosts.is_lead() else None)
         self._bar = console.progress(
             None, "Training", total=config.train.steps, initial=start, unit="step", disable=not hosts.is_lead()
@@ -76,7 +76,7 @@ class Journal:
 
     def _save(self, step: int, state: TrainState, progress: Mapping[str, Any]) -> None:
         if hosts.is_lead() and step not in self._workdir.checkpoints.steps():
-            self._workdir.checkpoints.save(step, jax.device_get(to_items(state)), progress)
+            self._workdir.checkpoints.save(step, jax.device_get(self._setup.to_items(state)), progress)
 
     def record(self, step: int, means: Mapping[str, float], parts: Sequence[Part], scores: Sequence[Score]) -> None:
         """Adds a line to `results.jsonl`."""

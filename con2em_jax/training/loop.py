@@ -8,11 +8,12 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from con2em_jax.data.batches import read_ahead, training_batch
+from con2em_jax.data.batches import drawn_batch, read_ahead, training_batch
 from con2em_jax.data.crops import Cropper
 from con2em_jax.data.splits import Splits
 from con2em_jax.data.workers import count_workers
 from con2em_jax.errors import Interrupted
+from con2em_jax.evaluation.features import Features
 from con2em_jax.evaluation.predictor import Predictor
 from con2em_jax.evaluation.scores import Scorer
 from con2em_jax.parallel import hosts, memory
@@ -28,12 +29,21 @@ RUINOUS_LOSS = 100
 
 
 class Loop:
-    def __init__(self, config: ConfigDict, splits: Splits, setup: Setup, devices: Devices, journal: Journal) -> None:
+    def __init__(
+        self,
+        config: ConfigDict,
+        splits: Splits,
+        setup: Setup,
+        devices: Devices,
+        journal: Journal,
+        features: Features | None,
+    ) -> None:
         self.config, self.splits, self.devices, self.journal = config, splits, devices, journal
         self.trainer = setup.trainer
-        self.workers = count_workers(config.data.workers)
+        self.features = features
+        self.workers = count_workers(config.data.workers) if self.features is None else 1  # nothing to decode
         predictor = Predictor(setup.trainer.encoder, setup.method, config, devices)
-        self.scorer = Scorer(predictor, splits, config.data.image_size, self.workers)
+        self.scorer = Scorer(predictor, splits, config.data.image_size, self.workers, self.features)
         self.stop = Stop()
 
     def run(self, state: TrainState, progress: dict[str, Any] | None, last_recorded: int) -> None:
@@ -80,10 +90,11 @@ class Loop:
     def _load(self, step: int) -> Any:
         """Runs on a worker, so a batch is on the devices before its step begins."""
         data, places = self.config.data, self.devices.places(self.trainer.batch_size)
+        parts, draws = self.splits.train, (self.config.seed, step, places, self.config.train.class_balanced)
+        if (features := self.features) is not None:
+            return self.devices.distribute(drawn_batch(lambda domain, row, _: features[domain][row], parts, *draws))
         crop = Cropper(data.image_size, data.crop_area, data.flip)
-        seed, class_balanced = self.config.seed, self.config.train.class_balanced
-        batch = training_batch(self.splits.dataset, self.splits.train, crop, seed, step, places, class_balanced)
-        return self.devices.distribute(batch)
+        return self.devices.distribute(training_batch(self.splits.dataset, parts, crop, *draws))
 
     def _compile(self, update: Any, state: TrainState, batch: Any) -> None:
         """Compiles ahead of the first call, which keeps that out of `step_time` and tells what memory a step needs."""

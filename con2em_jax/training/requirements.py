@@ -19,6 +19,11 @@ def check_method(config: ConfigDict, num_sources: int) -> None:
         )
     if train.batch_size < method.min_batch_size:
         raise UserError(f"{method.title} needs a train.batch_size of at least {method.min_batch_size}. Raise it.")
+    if config.model.frozen and (method.needs_images or method.needs_stages or method.extra_channels):
+        raise UserError(
+            f"{method.title} works on images or inside the encoder, so it can't train on frozen features."
+            " Set model.frozen to false, or choose another method."
+        )
     if train.microbatch and not method.microbatches:
         raise UserError(
             f"{method.title} works on a whole batch's images at once, so it takes no train.microbatch."
@@ -37,6 +42,10 @@ def warn_of_idleness(config: ConfigDict, num_sources: int) -> None:
     method, warmup = find_method(config.method.name), config.method.get("warmup", 0)
     if method.compares_domains and num_sources == 1:
         console.warn(f"{method.title} works across domains, so with one source domain it does what ERM does.")
+    if method.shapes_features and config.model.frozen:
+        console.warn(f"{method.title} shapes the features, so with model.frozen it does no more than ERM.")
+    if config.train.average != "none" and config.train.steps < config.train.average_start:
+        console.warn("this run ends before its average begins. Lower train.average_start, or raise train.steps.")
     if config.train.steps - 1 < warmup:
         console.warn(
             f"this run of {config.train.steps} steps never leaves {method.title}'s warm-up of {warmup:g}."

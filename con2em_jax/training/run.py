@@ -17,13 +17,14 @@ from con2em_jax.data.locate import find_collection
 from con2em_jax.data.prepare import Cache
 from con2em_jax.data.splits import Splits, split
 from con2em_jax.errors import DivergedError, UserError
+from con2em_jax.evaluation.features import frozen_features
 from con2em_jax.evaluation.summary import summarise
 from con2em_jax.models.weights import load_weights, locate_weights
 from con2em_jax.parallel import hardware, hosts
 from con2em_jax.parallel.devices import Devices
 from con2em_jax.parallel.memory import explain_exhaustion
 from con2em_jax.settings import HOST_SETTINGS
-from con2em_jax.storage import records
+from con2em_jax.storage import estimates, records
 from con2em_jax.storage.identity import Identity, code_hash, config_differences, data_differences
 from con2em_jax.storage.workdir import Workdir
 from con2em_jax.training.journal import Journal
@@ -41,10 +42,14 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]
       DivergedError: if training blew up.
       KeyboardInterrupt: after SIGTERM or Ctrl-C, once the run is saved.
     """
+    return train_in(config, Workdir(Path(workdir).expanduser()))
+
+
+def train_in(config: ConfigDict, workdir: Workdir) -> dict[str, Any]:
     hardware.configure_process()
     config = hosts.together(lambda: configs.validate(config))
     with contextlib.ExitStack() as stack:
-        return _Run(config, Workdir(Path(workdir).expanduser()), stack).complete()
+        return _Run(config, workdir, stack).complete()
 
 
 class _Run:
@@ -59,6 +64,8 @@ class _Run:
 
     def complete(self) -> dict[str, Any]:
         config, data = self.config, self.config.data
+        if config.model.frozen and jax.process_count() > 1:
+            raise UserError("Training on frozen features takes one host. Start a single process.")
         collection = hosts.together(lambda: find_collection(data.name, data.root, config.trial))
         targets = hosts.together(lambda: find_targets(data.test_domains, collection.domains))
         hosts.together(lambda: check_method(config, len(collection.domains) - len(targets)))
@@ -74,8 +81,9 @@ class _Run:
         with explain_exhaustion(setup.trainer.images_at_once(devices.count)):
             state = devices.replicate(hosts.broadcast(lambda: self._start(setup, splits), setup.shapes))
             progress, recorded = hosts.on_lead(lambda: (self.progress, [r["step"] for r in self.workdir.records]))
-            with contextlib.closing(Journal(self.workdir, config, splits, int(state.step))) as journal:
-                loop = Loop(config, splits, setup, devices, journal)
+            features = None if setup.frozen is None else frozen_features(config, splits.dataset, setup.frozen)
+            with contextlib.closing(Journal(self.workdir, config, splits, setup, int(state.step))) as journal:
+                loop = Loop(config, splits, setup, devices, journal, features)
                 try:
                     loop.run(state, progress, max(recorded, default=0))
                 except DivergedError as error:
@@ -90,7 +98,7 @@ class _Run:
         self.stored, name = self.workdir.identity(), self.config.model.weights
         reached = max(self.workdir.checkpoints.steps(), default=0)
         if self.stored:
-            self._refuse(config_differences(self.stored.config, self.config, reached))
+            self.workdir.refuse(config_differences(self.stored.config, self.config, reached))
             if reached and name == self.stored.config.model.weights and not Path(name).expanduser().exists():
                 self.weights_sha256 = self.stored.weights_sha256  # so a resumed run needs no network
                 return
@@ -102,13 +110,15 @@ class _Run:
                 own_names = user_code.is_file(self.config.model.backbone)
                 self.pretrained = load_weights(path, encoder_shapes(self.config)[1], own_names=own_names)
         if self.stored and self.weights_sha256 != self.stored.weights_sha256:
-            self._refuse([f"model.weights: was {self.stored.config.model.weights!r}, now {name!r}, with other content"])
+            self.workdir.refuse(
+                [f"model.weights: was {self.stored.config.model.weights!r}, now {name!r}, with other content"]
+            )
 
     def _outcome(self, splits: Splits) -> dict[str, Any] | None:
         """Checks the data and the method's code against the directory. Returns the summary of a finished run."""
         if not self.stored:
             return None
-        self._refuse(data_differences(self.stored.data, splits.dataset.describe()))
+        self.workdir.refuse(data_differences(self.stored.data, splits.dataset.describe()))
         self.stored.warn_of_other_code(self.config)
         summary = self.workdir.outcome(self.config.train.steps)
         if summary:
@@ -136,15 +146,9 @@ class _Run:
     def _finish(self, splits: Splits) -> dict[str, Any]:
         best = records.select(self.workdir.records)
         summary = summarise(splits, self.config.train.steps, best["step"], best)
+        summary |= estimates.read(self.workdir.path, self.config.train.steps)
         self.workdir.finish(summary)
         return summary
-
-    def _refuse(self, differences: list[str]) -> None:
-        if differences:
-            listed = "".join(f"\n  {line}" for line in differences)
-            raise UserError(
-                f"{self.workdir.path} holds a different run:{listed}\nChange these back, or choose a new --workdir."
-            )
 
 
 def _check_hosts_match(config: ConfigDict, splits: Splits) -> None:

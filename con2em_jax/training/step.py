@@ -16,6 +16,7 @@ from con2em_jax.methods.parts import Parts
 from con2em_jax.models.affine import init_affine
 from con2em_jax.models.precision import widen
 from con2em_jax.parallel import devices
+from con2em_jax.training.averaging import update_average
 
 # The random streams. A key is the root key folded with its stream, then with the step.
 ENCODER, HEAD, METHOD, COLOUR, DROPOUT, DRAWS = range(6)
@@ -29,11 +30,12 @@ class TrainState(NamedTuple):
     stats: dict[str, Any]  # the encoder's frozen collections
     key: jax.Array
     settings: dict[str, Any]  # the numbers that fix no shape, so that runs which differ in them share a program
+    average: Params | None = None  # of the parameters, with `train.average`
 
     @property
     def variables(self) -> dict[str, Any]:
         """All that prediction needs."""
-        return {"params": self.learned.params, "stats": self.stats}
+        return {"params": self.learned.params if self.average is None else self.average, "stats": self.stats}
 
 
 @dataclass(frozen=True)
@@ -61,13 +63,16 @@ class Trainer:
     def init(self, encoder_variables: Mapping[str, Any], key: jax.Array, settings: dict[str, Any]) -> TrainState:
         """The state before the first update.
 
-        `settings` holds "learning_rate", "weight_decay", "dropout", and the method's numbers under "method".
+        `settings` holds "learning_rate", "weight_decay", "dropout", and the method's numbers under "method". With
+        "average_start", the parameters are averaged too.
         """
         head = init_affine(jax.random.fold_in(key, HEAD), self.num_features, self.num_classes)
         params = {"encoder": encoder_variables.get("params", {}), "head": head}
         stats = {name: value for name, value in encoder_variables.items() if name != "params"}
         state = TrainState(jnp.zeros((), jnp.int32), Learned(params, {}, ()), stats, key, settings)
-        return state._replace(learned=self._rule(state).init(params, jax.random.fold_in(key, METHOD)))
+        learned = self._rule(state).init(params, jax.random.fold_in(key, METHOD))
+        average = jax.tree.map(jnp.copy, learned.params) if "average_start" in settings else None  # both are donated
+        return state._replace(learned=learned, average=average)
 
     def step(self, state: TrainState, share: tuple[jax.Array, jax.Array]) -> tuple[TrainState, Metrics]:
         """One update, under `Devices.pmap`, from this device's images [N, b, H, W, C] and labels [N, b]."""
@@ -81,7 +86,11 @@ class Trainer:
         rule = self._rule(state)
         learned, metrics = rule.update(state.learned, batch, rule.draw(_key(state, DRAWS), batch))
         learned = learned._replace(state=devices.agree(learned.state))
-        return state._replace(step=state.step + 1, learned=learned), devices.agree(metrics)
+        state = state._replace(step=state.step + 1, learned=learned)
+        if state.average is not None:
+            start = state.settings["average_start"]
+            state = state._replace(average=update_average(state.average, learned.params, state.step, start))
+        return state, devices.agree(metrics)
 
     def images_at_once(self, num_devices: int) -> int:
         """The most images that one device encodes at a time."""

@@ -1,0 +1,92 @@
+"""For `model.frozen`: each image's features, computed once and kept beside the prepared data."""
+
+import contextlib
+import hashlib
+import io
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import traverse_util
+from ml_collections import ConfigDict
+
+from con2em_jax import console, files, user_code
+from con2em_jax.data.batches import evaluation_batch, read_ahead
+from con2em_jax.data.colour import normalise
+from con2em_jax.data.dataset import Dataset
+from con2em_jax.data.workers import count_workers
+from con2em_jax.errors import UserError
+from con2em_jax.evaluation.predictor import few_images_at_once
+from con2em_jax.models.encoders import create_encoder
+from con2em_jax.models.precision import widen
+from con2em_jax.parallel.devices import Devices, gather
+from con2em_jax.parallel.memory import explain_exhaustion
+
+Features = list[np.ndarray]  # for each domain, [images, F]
+_PIECE = 192  # images in a file, and so the most that a kill can cost
+
+
+def frozen_features(config: ConfigDict, dataset: Dataset, variables: Mapping[str, Any]) -> Features:
+    """Of whole, unaugmented pictures, by the encoder with these variables. Any number of processes may ask at once."""
+    folder = dataset.folder.with_name(f"{dataset.folder.name}-features") / _key(config, variables)
+    sizes = list(dataset.sizes.values())
+    examples = np.array([(domain, row) for domain, size in enumerate(sizes) for row in range(size)])
+    pieces = {folder / f"{start}.npz": examples[start : start + _PIECE] for start in range(0, len(examples), _PIECE)}
+
+    found = {path: _read(path) for path in pieces}
+    if any(values is None for values in found.values()):
+        with files.writing_to(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        with files.locked(folder / "lock", "another run that is encoding the same images"):
+            _encode(config, dataset, variables, {path: own for path, own in pieces.items() if _read(path) is None})
+        found = {path: _read(path) for path in pieces}
+    return np.split(np.concatenate(list(found.values())), np.cumsum(sizes)[:-1])
+
+
+def _encode(config: ConfigDict, dataset: Dataset, variables: Any, pieces: Mapping[Path, np.ndarray]) -> None:
+    devices, encoder = Devices(tuple(jax.local_devices())), create_encoder(config.model.backbone, config.model.dtype)
+    share = few_images_at_once(config)
+    size, variables = devices.count * share, devices.replicate(variables)
+
+    def features(variables: Any, pixels: jax.Array) -> jax.Array:
+        found: Any = encoder.apply(variables, normalise(pixels, config.data.inputs))
+        return gather(widen(found), size, axis=0)
+
+    encode = devices.pmap(features)
+    batches = [own[start : start + size] for own in pieces.values() for start in range(0, len(own), size)]
+
+    def load(index: int) -> Any:
+        padded = batches[index][np.minimum(devices.places(size), len(batches[index]) - 1)]
+        return devices.distribute(evaluation_batch(dataset, padded, config.data.image_size))
+
+    with (
+        explain_exhaustion(share),
+        read_ahead(load, range(len(batches)), count_workers(config.data.workers)) as loaded,
+        console.progress(None, "Encoding", total=sum(map(len, batches)), unit="image", smoothing=0.05) as bar,
+    ):
+        for path, own in pieces.items():
+            found = np.concatenate([encode(variables, next(loaded)) for _ in range(0, len(own), size)])[: len(own)]
+            if not np.isfinite(found).all():
+                raise UserError("The encoder's features are not finite. Check model.weights and model.dtype.")
+            np.savez(content := io.BytesIO(), features=found)  # a zip file has a checksum
+            files.write_atomically(path, content.getvalue())
+            bar.update(len(own))
+
+
+def _read(path: Path) -> np.ndarray | None:
+    with contextlib.suppress(Exception), np.load(path) as arrays:  # a damaged piece is made again
+        return arrays["features"]
+    return None
+
+
+def _key(config: ConfigDict, variables: Mapping[str, Any]) -> str:
+    """Of all that decides the features, besides the data."""
+    backbone = config.model.backbone
+    code = Path(backbone).read_text(errors="replace") if user_code.is_file(backbone) else backbone
+    digest = hashlib.sha256(json.dumps([code, config.model.dtype, config.data.image_size, config.data.inputs]).encode())
+    for _, array in sorted(traverse_util.flatten_dict(variables).items()):
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()[:32]

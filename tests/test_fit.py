@@ -1,0 +1,159 @@
+"""`fit`, `predict` and `export`, as an engineer uses them."""
+
+import csv
+import io
+import json
+import os
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+from scipy.special import softmax
+
+from con2em_jax import UserError, export, fit, load_config, restore
+from con2em_jax.evaluation.predict import write_predictions
+from con2em_jax.storage import records
+from tests import toys
+
+BACKBONE = toys.TINY["model.backbone"]
+QUICK = {**toys.TINY, "model.weights": "none", "data.image_size": 8, "train.batch_size": 4}
+QUICK |= {"train.steps": 40, "train.eval_every": 20, "train.learning_rate": 0.05, "train.average_start": 10}
+HOSTILE = "=<b>red"
+
+
+def quick(root, **settings):
+    return load_config("folder_frozen:erm", {"data.root": str(root), **QUICK, **settings})
+
+
+@pytest.fixture(scope="module")
+def sites(photos, tmp_path_factory):
+    """At the site "south", two classes have swapped their labels."""
+    root = shutil.copytree(photos, tmp_path_factory.mktemp("fit") / "sites")
+    for source, target in [("blue", "was blue"), ("green", "blue"), ("was blue", "green")]:
+        (root / "south" / source).rename(root / "south" / target)
+    for site in ("east", "north", "south"):
+        (root / site / "red").rename(root / site / HOSTILE)
+    return root
+
+
+@pytest.fixture(scope="module")
+def fitted(sites):
+    workdir = sites.with_name("run")
+    flags = [f"--config.{key}={value}" for key, value in QUICK.items()]
+    return workdir, toys.con2em("fit", sites, f"--workdir={workdir}", *flags, r"--config.data.group_pattern=\d\.")
+
+
+@pytest.fixture(scope="module")
+def exported(fitted):
+    return export(fitted[0], fitted[0].with_name("export"), backbone=BACKBONE)
+
+
+def predicted(model, *inputs, **options):
+    write_predictions(model, list(map(str, inputs)), out := io.StringIO(), **options)
+    return list(csv.DictReader(io.StringIO(out.getvalue())))
+
+
+def test_each_site_is_scored_by_a_model_that_never_saw_it(fitted):
+    workdir, result = fitted
+    summary = json.loads((workdir / "summary.json").read_text())
+    assert summary["held_out_accuracy"]["south"] == pytest.approx(1 / 3)  # only the class that it labels as others do
+    assert list(summary["held_out_accuracy"]) == summary["domains"] and not summary["test_accuracy"]
+    assert (summary["sites"]["south"]["images"], summary["sites"]["south"]["groups"]) == (21, 7)
+    assert summary["sites"]["south"]["majority_baseline"] == pytest.approx(1 / 3)
+    assert summary["new_site"]["low"] < 1 / 3 < summary["new_site"]["high"]
+    assert result.stdout.startswith("Expect an accuracy of ") and "Groups span sites, which flatters" in result.stdout
+    assert [records.read(workdir / "folds" / name)[0]["args"]["test_envs"] for name in summary["domains"]] == [
+        [0],
+        [1],
+        [2],
+    ]
+
+    page = (workdir / "report.html").read_text()
+    assert "<b>red" not in page and "=&lt;b&gt;red" in page
+    assert page.count("data:image/svg") == 2 and 'title="south/blue/green' in page
+
+
+def test_a_fit_resumes_to_the_same_result_and_refuses_other_settings(fitted, sites, tmp_path):
+    config, workdir = quick(sites, **{"data.group_pattern": r"\d\."}), tmp_path / "run"
+    shutil.copytree(fitted[0] / "folds/east", workdir / "folds/east")
+    before = toys.contents(workdir / "folds/east")
+    summary = fit(config, workdir)
+    assert toys.contents(workdir / "folds/east") == before
+    assert summary["held_out_accuracy"] == json.loads((fitted[0] / "summary.json").read_text())["held_out_accuracy"]
+
+    before = toys.contents(workdir)
+    assert fit(config, workdir) == summary
+    with pytest.raises(UserError, match=r"(?s)different run.*seed"):
+        fit(quick(sites, seed=1), workdir)
+    assert toys.contents(workdir) == before
+
+
+@pytest.mark.parametrize("form", ["class folders", "manifest"])
+def test_one_site_gives_a_model_and_no_estimate(form, photos, tmp_path):
+    root = photos / "east"
+    if form == "manifest":
+        rows = "".join(f"{path},{path.parent.name}\n" for path in root.glob("*/*"))
+        (root := tmp_path / "list.csv").write_text("path,label\n" + rows)
+    summary = fit(quick(root), tmp_path / "run")
+    assert (summary["held_out_accuracy"], summary["new_site"], summary["val_accuracy"]) == ({}, None, 1)
+    assert "no estimate for a new site" in (tmp_path / "run/report.html").read_text()
+
+
+def test_predictions_are_calibrated_and_an_export_gives_the_same(fitted, exported, photos, tmp_path):
+    paths = sorted(photos.glob("east/*/*"))
+    calibrated = restore(fitted[0], backbone=BACKBONE).probabilities(paths)
+    np.testing.assert_allclose(restore(exported).probabilities(paths), calibrated, atol=1e-6)
+
+    bare = shutil.copytree(fitted[0], tmp_path / "bare")
+    temperature = json.loads((bare / "estimate.json").read_text())["calibration"]["temperature"]
+    (bare / "estimate.json").unlink()
+    raw = restore(bare, backbone=BACKBONE).probabilities(paths)
+    assert temperature > 1.5
+    np.testing.assert_allclose(softmax(np.log(raw) / temperature, axis=1), calibrated, atol=1e-5)
+
+    function = jax.export.deserialize(bytearray((exported / "model.jax").read_bytes()))
+    pixels = np.stack([Image.open(path).resize((8, 8), Image.Resampling.BILINEAR) for path in paths])
+    for count in (1, 21):
+        np.testing.assert_allclose(softmax(function.call(pixels[:count]), axis=1), calibrated[:count], atol=1e-6)
+
+
+def test_predict_streams_csv_and_names_what_it_cannot_read(exported, photos, tmp_path):
+    inbox = shutil.copytree(photos / "east", tmp_path / "-in box")
+    (inbox / "red/cut.png").write_bytes((inbox / "red/red0.png").read_bytes()[:60])
+    (inbox / "notes.txt").write_text("no image")
+    os.mkfifo(inbox / "pipe.jpg")
+    shutil.copy(inbox / "red/red0.png", inbox / 'a, "b"\nü.PNG')
+    result = toys.con2em("predict", f"--workdir={exported}", "--", "-in box", "gone.png", cwd=tmp_path)
+    rows = list(csv.DictReader(io.StringIO(result.stdout)))
+    assert list(rows[0]) == ["path", "label", "probability"] and len(rows) == 22
+    assert all((tmp_path / row["path"]).is_file() and row["path"].startswith("./-") for row in rows)
+    assert {row["label"] for row in rows if "/red" in row["path"]} == {f"'{HOSTILE}"}
+    assert all(name in result.stderr for name in ("cut.png", "pipe.jpg", "gone.png", "skipped the 3"))
+
+
+def test_predict_keeps_to_a_list_of_classes_and_marks_doubt(exported, photos):
+    model, paths = restore(exported), sorted(photos.glob("east/*/*"))
+    among = model.probabilities(paths)[:, 1:]
+    among /= among.sum(axis=1, keepdims=True)
+    threshold = float(np.median(among.max(axis=1))) + 1e-4
+    rows = predicted(model, photos / "east", classes=["Green, blue"], all_probabilities=True, threshold=threshold)
+    np.testing.assert_allclose([[float(row["p(blue)"]), float(row["p(green)"])] for row in rows], among, atol=2e-6)
+    assert [row["label"] for row in rows] == [["blue", "green"][index] for index in among.argmax(axis=1)]
+    assert [row["review"] == "yes" for row in rows] == (among.max(axis=1) < threshold).tolist()
+    with pytest.raises(UserError, match="Did you mean 'green'"):
+        predicted(model, photos, classes=["gren"])
+    with pytest.raises(UserError, match="no readable image"):
+        predicted(model, exported)
+
+
+def test_an_export_replaces_only_an_export_and_knows_when_it_is_damaged(fitted, exported, tmp_path):
+    (tmp_path / "mine.txt").touch()
+    with pytest.raises(UserError, match="not an export's"):
+        export(fitted[0], tmp_path, backbone=BACKBONE)
+    copy = shutil.copytree(exported, tmp_path / "copy")
+    (copy / "model.jax").write_bytes((copy / "model.jax").read_bytes()[:-1])
+    with pytest.raises(UserError, match="damaged"):
+        restore(copy)
+    assert restore(export(fitted[0], copy, backbone=BACKBONE)).classes == [HOSTILE, "blue", "green"]
