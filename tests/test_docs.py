@@ -6,6 +6,8 @@ import re
 import pytest
 
 import con2em_jax
+from con2em_jax.sweeps.definition import load_sweep
+from con2em_jax.sweeps.plan import plan
 from tests import toys
 
 PAGES = [toys.REPOSITORY / "README.md", *sorted((toys.REPOSITORY / "docs").glob("*.md"))]
@@ -25,7 +27,10 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     names = {}
     for example in re.findall(r"```python\n(.*?)```", text(page), re.DOTALL):
         exec(example, names)
-    if "get_config" in names:
+    if page.stem == "sweeps":
+        (tmp_path / "mine.py").write_text(example)
+        assert len(plan(load_sweep("mine.py", {}, {}))) == (1 + 3) * 4 * 3
+    elif "get_config" in names:
         assert names["get_config"]("erm").method.name == "erm"
     else:
         assert names["probabilities"].shape == (1, 10)
