@@ -27,14 +27,14 @@ def frozen(photos, tmp_path_factory):
 
 @pytest.fixture
 def encoded(monkeypatch):
-    """How many images each call has encoded."""
-    counts, original = [], features._encode
+    """The size of each piece that was encoded."""
+    counts, original = [], features._encoder
 
-    def counting(config, dataset, variables, pieces):
-        counts.append(sum(map(len, pieces.values())))
-        original(config, dataset, variables, pieces)
+    def counting(*arguments):
+        encode = original(*arguments)
+        return lambda examples: counts.append(len(examples)) or encode(examples)
 
-    monkeypatch.setattr(features, "_encode", counting)
+    monkeypatch.setattr(features, "_encoder", counting)
     return counts
 
 
@@ -87,7 +87,15 @@ def test_features_are_made_again_for_other_weights_or_sizes_and_only_where_damag
     toys.assert_identical(features.frozen_features(config, dataset, variables), first)
     features.frozen_features(config, dataset, jax.tree.map(lambda x: 2 * x, variables))
     features.frozen_features(toys.config(photos, toys.TINY | {"data.image_size": 9}), dataset, variables)
-    assert encoded == [63, 23, 63, 63]
+    assert encoded == [40, 23, 23, 40, 23, 40, 23]
+
+
+def test_processes_that_need_the_same_features_take_different_pieces(tmp_path):
+    a, b, c = paths = [tmp_path / name for name in "abc"]
+    first, second = features._claim_each(paths), features._claim_each(paths)
+    assert [next(first), next(second), next(first)] == [a, b, c]
+    second.close()  # as if it died with its piece in hand
+    assert list(first) == [b]
 
 
 @pytest.mark.parametrize("method", ["arm", "mixstyle"])

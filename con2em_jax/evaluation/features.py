@@ -4,10 +4,11 @@ import contextlib
 import hashlib
 import io
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import filelock
 import jax
 import numpy as np
 from flax import traverse_util
@@ -30,50 +31,63 @@ _PIECE = 192  # images in a file, and so the most that a kill can cost
 
 
 def frozen_features(config: ConfigDict, dataset: Dataset, variables: Mapping[str, Any]) -> Features:
-    """Of whole, unaugmented pictures, by the encoder with these variables. Any number of processes may ask at once."""
+    """Of whole, unaugmented pictures, by the encoder with these variables. Concurrent processes share the work."""
     folder = dataset.folder.with_name(f"{dataset.folder.name}-features") / _key(config, variables)
     sizes = list(dataset.sizes.values())
     examples = np.array([(domain, row) for domain, size in enumerate(sizes) for row in range(size)])
     pieces = {folder / f"{start}.npz": examples[start : start + _PIECE] for start in range(0, len(examples), _PIECE)}
 
-    found = {path: _read(path) for path in pieces}
-    if any(values is None for values in found.values()):
+    if missing := [path for path in pieces if _read(path) is None]:
         with files.writing_to(folder):
             folder.mkdir(parents=True, exist_ok=True)
-        with files.locked(folder / "lock", "another run that is encoding the same images"):
-            _encode(config, dataset, variables, {path: own for path, own in pieces.items() if _read(path) is None})
-        found = {path: _read(path) for path in pieces}
-    return np.split(np.concatenate(list(found.values())), np.cumsum(sizes)[:-1])
+        encode, total = _encoder(config, dataset, variables), sum(len(pieces[path]) for path in missing)
+        with console.progress(None, "Encoding", total=total, unit="image", smoothing=0.05) as bar:
+            for path in _claim_each(missing):
+                if _read(path) is None:
+                    np.savez(content := io.BytesIO(), features=encode(pieces[path]))  # a zip file has a checksum
+                    files.write_atomically(path, content.getvalue())
+                bar.update(len(pieces[path]))
+    return np.split(np.concatenate([_read(path) for path in pieces]), np.cumsum(sizes)[:-1])
 
 
-def _encode(config: ConfigDict, dataset: Dataset, variables: Any, pieces: Mapping[Path, np.ndarray]) -> None:
+def _claim_each(paths: Sequence[Path]) -> Iterator[Path]:
+    """Gives each path under its lock. Those that another process holds come last, so processes share the work."""
+    taken = []
+    for path in paths:
+        try:
+            with filelock.FileLock(path.with_suffix(".lock"), blocking=False):
+                yield path
+        except filelock.Timeout:
+            taken.append(path)
+    for path in taken:
+        with filelock.FileLock(path.with_suffix(".lock")):
+            yield path
+
+
+def _encoder(config: ConfigDict, dataset: Dataset, variables: Any) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from (domain, row) pairs [n, 2] to features [n, F]."""
     devices, encoder = Devices(tuple(jax.local_devices())), create_encoder(config.model.backbone, config.model.dtype)
     share = few_images_at_once(config)
     size, variables = devices.count * share, devices.replicate(variables)
 
+    @devices.pmap
     def features(variables: Any, pixels: jax.Array) -> jax.Array:
         found: Any = encoder.apply(variables, normalise(pixels, config.data.inputs))
         return gather(widen(found), size, axis=0)
 
-    encode = devices.pmap(features)
-    batches = [own[start : start + size] for own in pieces.values() for start in range(0, len(own), size)]
+    def encode(examples: np.ndarray) -> np.ndarray:
+        def load(start: int) -> Any:
+            padded = examples[np.minimum(start + devices.places(size), len(examples) - 1)]
+            return devices.distribute(evaluation_batch(dataset, padded, config.data.image_size))
 
-    def load(index: int) -> Any:
-        padded = batches[index][np.minimum(devices.places(size), len(batches[index]) - 1)]
-        return devices.distribute(evaluation_batch(dataset, padded, config.data.image_size))
+        starts, workers = range(0, len(examples), size), count_workers(config.data.workers)
+        with explain_exhaustion(share), read_ahead(load, starts, workers) as batches:
+            found = np.concatenate([features(variables, batch) for batch in batches])[: len(examples)]
+        if not np.isfinite(found).all():
+            raise UserError("The encoder's features are not finite. Check model.weights and model.dtype.")
+        return found
 
-    with (
-        explain_exhaustion(share),
-        read_ahead(load, range(len(batches)), count_workers(config.data.workers)) as loaded,
-        console.progress(None, "Encoding", total=sum(map(len, batches)), unit="image", smoothing=0.05) as bar,
-    ):
-        for path, own in pieces.items():
-            found = np.concatenate([encode(variables, next(loaded)) for _ in range(0, len(own), size)])[: len(own)]
-            if not np.isfinite(found).all():
-                raise UserError("The encoder's features are not finite. Check model.weights and model.dtype.")
-            np.savez(content := io.BytesIO(), features=found)  # a zip file has a checksum
-            files.write_atomically(path, content.getvalue())
-            bar.update(len(own))
+    return encode
 
 
 def _read(path: Path) -> np.ndarray | None:
