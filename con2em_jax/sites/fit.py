@@ -54,7 +54,7 @@ def fit(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
         if not (stored and estimates.read(home.path, config.train.steps) and (home.path / layout.REPORT).exists()):
             _estimate(config, splits, home.path)
             console.note("\nThe final model, on all sites.")
-    return train_in(config, home)
+    return train_in(config, home, is_checked=True)
 
 
 def _checked_splits(config: ConfigDict, needs_weights: bool) -> Splits:

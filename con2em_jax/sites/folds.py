@@ -18,7 +18,7 @@ from con2em_jax.storage import layout
 from con2em_jax.storage.identity import Identity
 from con2em_jax.storage.workdir import Workdir
 from con2em_jax.text import slug
-from con2em_jax.training.run import train
+from con2em_jax.training.run import train_in
 
 
 class Answers(NamedTuple):
@@ -44,7 +44,7 @@ def hold_out(config: ConfigDict, splits: Splits, site: int, workdir: Path) -> An
     dataset = splits.dataset
     config, path = copy.deepcopy(config), workdir / layout.FOLDS / slug(dataset.domains[site])
     config.data.test_domains = dataset.domains[site]
-    train(config, path)  # which also checks that a finished fold is of this config and data
+    train_in(config, Workdir(path), is_checked=True)  # which also refuses a finished fold of another config or data
 
     labels = np.array(dataset.labels[site])
     with contextlib.suppress(Exception), np.load(path / layout.ANSWERS) as stored:

@@ -45,18 +45,19 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]
     return train_in(config, Workdir(Path(workdir).expanduser()))
 
 
-def train_in(config: ConfigDict, workdir: Workdir) -> dict[str, Any]:
+def train_in(config: ConfigDict, workdir: Workdir, is_checked: bool = False) -> dict[str, Any]:
+    """`is_checked` says that the caller has warned of the data's faults already."""
     hardware.configure_process()
     config = hosts.together(lambda: configs.validate(config))
     with contextlib.ExitStack() as stack:
-        return _Run(config, workdir, stack).complete()
+        return _Run(config, workdir, stack, is_checked).complete()
 
 
 class _Run:
     """The stages of a run, quick checks before slow work. Only the lead host sees the weights and the directory."""
 
-    def __init__(self, config: ConfigDict, workdir: Workdir, stack: contextlib.ExitStack) -> None:
-        self.config, self.workdir, self.stack = config, workdir, stack
+    def __init__(self, config: ConfigDict, workdir: Workdir, stack: contextlib.ExitStack, is_checked: bool) -> None:
+        self.config, self.workdir, self.stack, self.is_checked = config, workdir, stack, is_checked
         self.stored: Identity | None = None
         self.pretrained: dict[str, Any] | None = None
         self.weights_sha256: str | None = None
@@ -129,7 +130,8 @@ class _Run:
         """The state to go on from, on the host."""
         hardware.announce_devices()
         console.note(report.headline(splits))
-        report.warn_of(checks.check(splits, BENCHMARKS.get(self.config.data.name)))
+        if not self.is_checked:
+            report.warn_of(checks.check(splits, BENCHMARKS.get(self.config.data.name)))
         warn_of_idleness(self.config, len(splits.train))
         if found := self.workdir.resume():
             step, items, self.progress = found
