@@ -36,7 +36,9 @@ def model(request):
 
 
 def test_the_function_gives_our_logits(model):
-    function = jax.export.deserialize(bytearray(_serialize(model)))
+    serialized = _serialize(model)
+    assert str(toys.REPOSITORY).encode() not in serialized
+    function = jax.export.deserialize(bytearray(serialized))
     np.testing.assert_allclose(function.call(PIXELS), model.as_model()._logits(PIXELS), atol=1e-4)
 
 

@@ -14,7 +14,7 @@ from con2em_jax.methods import METHODS, find_method, source_files
 from con2em_jax.methods.contract import Query
 from con2em_jax.storage.checkpoints import PREDICTOR, TRAINING, Checkpoints
 from con2em_jax.training.requirements import warn_of_idleness
-from con2em_jax.training.setup import Setup, to_items
+from con2em_jax.training.setup import Setup
 from tests import toys
 from tests.stepping import Stepper, widened
 
@@ -59,7 +59,7 @@ def test_a_method_keeps_the_contract(name, tmp_path, caplog):
         toys.assert_close(Stepper(alone, 1)(start, batches[:5])[1], (before + after)[:5], 1e-9)
 
         # From a real checkpoint, across the end of the warm-up.
-        Checkpoints(tmp_path).save(2, to_items(paused), {})
+        Checkpoints(tmp_path).save(2, setup.to_items(paused), {})
         setup.shapes = lambda: start  # float64
         restored = setup.restored_state(Checkpoints(tmp_path).restore(2, [PREDICTOR, TRAINING])[0])
         toys.assert_identical(spread(restored, batches[2:5])[1], after[:3])

@@ -1,5 +1,7 @@
 """Writes a model in forms that need neither its work directory nor this package."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -56,4 +58,17 @@ def _serialize(model: Restored) -> bytes:
 
     size = model.config.data.image_size
     pixels = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"n, {size}, {size}, 3"), jnp.uint8)
-    return bytes(jax.export.export(jax.jit(logits), platforms=("cpu", "cuda", "rocm", "tpu"))(pixels).serialize())
+    with _no_source_paths():
+        return bytes(jax.export.export(jax.jit(logits), platforms=("cpu", "cuda", "rocm", "tpu"))(pixels).serialize())
+
+
+@contextlib.contextmanager
+def _no_source_paths() -> Iterator[None]:
+    """By default, JAX notes in a program the file that each operation came from."""
+    setting = "jax_traceback_in_locations_limit"
+    usual = getattr(jax.config, setting)
+    jax.config.update(setting, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(setting, usual)
