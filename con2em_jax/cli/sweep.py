@@ -79,7 +79,7 @@ def _format(status: Mapping[str, Any], at_once: int | None) -> str:
     lines = [text.table([["", *states], *rows]), "", f"{text.counted(status['jobs'], 'job')}, {left:,} left."]
     if left and "disk_bytes" in status:
         size, hours = tqdm.format_sizeof(status["disk_bytes"], "B"), status["job_hours"]
-        lines.append(f"They need up to {size} of disk, besides the data. --keep=model and --keep=records need less.")
+        lines.append(f"They need up to {size} of disk, besides the data. That depends on --keep.")
         if hours is None:
             lines.append("The hours can be told once a job has run.")
         else:
