@@ -17,6 +17,7 @@ import scipy.stats
 
 from con2em_jax import UserError
 from con2em_jax.reports.report import Report
+from con2em_jax.reports.runs import find_runs
 from con2em_jax.reports.statistics import Difference
 from con2em_jax.storage import details, plans
 from con2em_jax.storage.details import Confusion, Sample
@@ -139,6 +140,15 @@ def test_rows_that_dont_compare_are_flagged(tmp_path, change, words):
     write_run(tmp_path, row="New", **change)
     assert words in Report.of(tmp_path).as_text()
     assert list(rows(tmp_path)) == ["ERM", "New !"]
+
+
+def test_our_records_without_their_config_are_not_taken_for_domainbeds_network(tmp_path, vlcs):
+    for row in ("ERM", "New"):
+        bare = write_run(tmp_path / "ours", row=row, domains=("env0", "env1", "env2"), val=[0.5] * 9, test=[0.5] * 9)
+    (bare / "config.json").unlink()
+    assert list(rows(tmp_path / "ours")) == ["ERM", "New"]
+    theirs = [run for run in find_runs(vlcs).runs if run.dataset == "VLCS"]
+    assert {run.conditions["backbone"] for run in theirs} == {"DomainBed's"}
 
 
 def test_budgets_and_code_are_flagged_and_the_budget_protocol_is_labelled(tmp_path):

@@ -166,8 +166,11 @@ def _ours(identity: Mapping[str, Any], path: Path) -> dict[str, Any]:
 
 
 def _domainbeds(last: records.Record, path: Path) -> dict[str, Any]:
-    args, hparams = last["args"], last["hparams"]
-    network = [key for key in ("resnet18", "resnet50_augmix", "vit", "dinov2") if hparams.get(key)]
+    """From the records alone: DomainBed's, or ours if they were copied without their `config.json`."""
+    args, hparams, conditions = last["args"], last["hparams"], {"steps": last["step"]}
+    if "select_by" not in last:  # ours don't name their network
+        network = [key for key in ("resnet18", "resnet50_augmix", "vit", "dinov2") if hparams.get(key)]
+        conditions["backbone"] = "+".join(network) or "DomainBed's"
     has_marker = any((path / marker).exists() for marker in (layout.DONE, layout.SUMMARY))
     return {
         "state": "done" if has_marker or last["step"] + 1 == (args.get("steps") or _DOMAINBED_STEPS) else "unfinished",
@@ -175,7 +178,7 @@ def _domainbeds(last: records.Record, path: Path) -> dict[str, Any]:
         "repeat": Repeat(args["trial_seed"], args["trial_seed"]),  # its seed differs from job to job
         "settings": {"hparams_seed": args["hparams_seed"], **hparams},
         "stored": {"args": args, "hparams": hparams},
-        "conditions": {"steps": last["step"], "backbone": "+".join(network) or "DomainBed's"},
+        "conditions": conditions,
         "code": None,
     }
 
