@@ -83,7 +83,7 @@ def _confusions(table: Table, rows: Sequence[Row]) -> Drawing | None:
         for (true, given), share in np.ndenumerate(shares) if len(classes) <= 10 else ():
             if share >= 0.5:
                 axis.text(given, true, f"{share:.0f}", ha="center", va="center", size=7, c="w" if share > 55 else "k")
-    caption = "Percent of each true class (row) that was given each class (column), on the target, over all repeats."
+    caption = "Percent of each true class (row) that was given each class (column), on the target, repeats summed."
     return Drawing("confusion", f"{scope(table)}: confusion matrices", caption, figure)
 
 
@@ -126,7 +126,7 @@ def _embeddings(table: Table, rows: Sequence[Row], targets: Targets) -> Drawing 
     names = [name + " (target)" * (index in targets) for index, name in enumerate(table.domains)]
     _legend(figure, names, [key(c, _SHAPES[i % len(_SHAPES)]) for i, c in enumerate(by_domain)], "outside right lower")
     caption = (
-        "t-SNE of the features of images that training never saw, from the first repeat, as in the paper's Figures 3"
+        "t-SNE of the features of images that training never saw, from one repeat, as in the paper's Figures 3"
         " and 5. Shapes are domains, and the target's are outlined. Distances between clusters mean little."
     )
     return Drawing("tsne", f"{scope(table)}: features with {table.heading(targets)} held out", caption, figure)
