@@ -181,6 +181,17 @@ def test_runs_that_no_table_counts_are_named(tmp_path):
     assert rows(tmp_path)["ERM"][2] == "1"
 
 
+@pytest.mark.parametrize("left", [0, 20])
+def test_a_finished_run_that_lost_its_last_record_is_in_no_table(tmp_path, left):
+    for trial in range(2):
+        path = write_run(tmp_path, trial=trial, val=(0.5, 0.9), test=(0.1, 0.7))
+        (path / "summary.json").write_text('{"steps": 2}')
+    first, last = (path / "results.jsonl").read_text().splitlines(keepends=True)
+    (path / "results.jsonl").write_text(first + last[:left])
+    assert rows(tmp_path)["ERM"][0] == "70.0"
+    assert "run001 (its results.jsonl is cut short" in Report.of(tmp_path).as_text()
+
+
 def test_one_source_gets_a_table_and_an_empty_cell_leaves_no_average(tmp_path):
     write_run(tmp_path, targets=(0, 1), test=(0.25,))
     write_run(tmp_path, targets=(0, 2), test=(0.75,))

@@ -124,6 +124,8 @@ def read_run(path: Path, name: str) -> Run | None:
     known = _ours(identity, path) if identity else _domainbeds(lines[-1], path)
     if is_diverged:
         known["state"] = "diverged"
+    if known["state"] == "done" and lines[-1]["step"] < _summarised_steps(path):
+        raise UserError(f"its {layout.RECORDS} is cut short; restore it from a copy")
 
     domains, targets = range(len(known["domains"])), tuple(sorted(set(args["test_envs"])))
     inside, outside = (_columns(lines, [f"env{i}_{part}_acc" for i in domains]) for part in ("in", "out"))
@@ -201,6 +203,11 @@ def _identity(path: Path) -> dict[str, Any] | None:
     if content["format_version"] != layout.VERSION:
         raise UserError(f"it has format version {content['format_version']!r}; upgrade con2em-jax")
     return content
+
+
+def _summarised_steps(path: Path) -> int:
+    """0 without a summary, as for DomainBed's runs."""
+    return json.loads((path / layout.SUMMARY).read_bytes())["steps"] if (path / layout.SUMMARY).exists() else 0
 
 
 def _columns(lines: list[records.Record], keys: list[str]) -> np.ndarray:
