@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import io
+import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -40,13 +41,14 @@ def frozen_features(config: ConfigDict, dataset: Dataset, variables: Mapping[str
     if missing := [path for path in pieces if _read(path) is None]:
         with files.writing_to(folder):
             folder.mkdir(parents=True, exist_ok=True)
-        encode, total = _encoder(config, dataset, variables), sum(len(pieces[path]) for path in missing)
-        with console.progress(None, "Encoding", total=total, unit="image", smoothing=0.05) as bar:
+        encode = _encoder(config, dataset, variables)
+        ends = dict(zip(missing, itertools.accumulate(len(pieces[path]) for path in missing), strict=True))
+        with console.progress(None, "Encoding", total=ends[missing[-1]], unit="image", smoothing=0.05) as bar:
             for path in _claim_each(missing):
                 if _read(path) is None:
                     np.savez(content := io.BytesIO(), features=encode(pieces[path]))  # a zip file has a checksum
                     files.write_atomically(path, content.getvalue())
-                bar.update(len(pieces[path]))
+                bar.update(max(ends[path] - bar.n, 0))  # earlier pieces are made, or in another process's hands
     return np.split(np.concatenate([_read(path) for path in pieces]), np.cumsum(sizes)[:-1])
 
 
