@@ -22,14 +22,14 @@ HELD_OUT = {
     "digits": ("deg45", ["deg00", "deg15", "deg30"]),
     "pacs_frozen": ("sketch", ["art_painting", "cartoon", "photo"]),
 }
-RELATIVE, TIED = {"method.relative_bandwidths": True}, {"method.tie_mean": True, "method.tie_std": True}
+RELATIVE, TIED = {"method.relative_bandwidths": True}, {"method.tied": True}
 VARIANTS = [
     ("erm", "", {}),
     ("con2em", "", {}),
     ("remedied.py", "relative", RELATIVE),
     ("remedied.py", "relative, beta 0.1", RELATIVE | {"method.beta": 0.1}),
     ("remedied.py", "tied mean", {"method.tie_mean": True}),
-    ("remedied.py", "tied", TIED),
+    ("con2em", "tied", TIED),
     ("remedied.py", "tied, relative, beta 0.1", TIED | RELATIVE | {"method.beta": 0.1}),
     ("erm", "averaged", {"train.average": "sma"}),
     ("mixstyle", "", {}),

@@ -8,7 +8,7 @@ import pytest
 from con2em_jax import Bank, Con2EM
 from con2em_jax.con2em.classifier import BANDWIDTHS, squared_distances
 from con2em_jax.con2em.loss import Draws
-from con2em_jax.con2em.statistics import Gaussian
+from con2em_jax.con2em.statistics import Gaussian, tied_statistics
 from con2em_jax.models.affine import affine
 from tests import toys
 
@@ -62,6 +62,32 @@ def test_ablations_drop_their_terms(changes, distribution_terms):
         terms = step["losses"]
         distribution = REFERENCE["settings"]["β"] * sum(terms[name] for name in distribution_terms)
         np.testing.assert_allclose(total, terms["real"] + terms["resampled"] + distribution, atol=1e-5)
+
+
+def test_tied_statistics_are_the_features_and_their_spread_within_classes():
+    features, labels = np.array([[0], [2], [10], [14]], np.float32), np.array([0, 0, 2, 2])
+    expected = Gaussian(features, np.full((4, 1), np.sqrt((2 + 8) / 2)))
+    toys.assert_close(tied_statistics(features, labels, 3), expected, 1e-6)
+    assert not jax.grad(lambda z: tied_statistics(z, labels, 3).std.sum())(features).any()
+
+
+@pytest.mark.parametrize("batch", [1, 4])  # with one example of each class, σ is 0
+def test_tied_samples_lie_around_the_blends_of_the_features_themselves(batch):
+    module, rng = Con2EM(1, 2, 2, lam=0.25, tied=True), np.random.default_rng(0)
+    params, bank = module.init(jax.random.key(0))
+    labels, features = np.repeat([0, 1], batch)[None], rng.normal(size=(1, 2 * batch, 2)).astype(np.float32)
+    draws = module.draw(jax.random.key(1), labels)
+    gradient, (_, metrics) = jax.jit(jax.grad(module.loss, argnums=3, has_aux=True), static_argnums=2)(
+        params, bank, jnp.positive, features, labels, draws
+    )
+
+    by_class = features.reshape(2, batch, 2)
+    means, std = by_class.mean(axis=1), np.sqrt(by_class.var(axis=1, ddof=int(batch > 1)).mean(axis=0))
+    x = (0.75 * means.mean(axis=0) + 0.25 * means)[labels] + std * draws.noise
+    expected = -np.take_along_axis(jax.nn.log_softmax(x), labels[..., None], axis=-1).mean()
+    np.testing.assert_allclose(metrics["loss_resampled"], expected, rtol=1e-5)
+    assert np.isfinite(gradient).all()
+    assert list(params) == ["classifier"]
 
 
 @pytest.mark.parametrize(("domains", "classes", "batch"), [(1, 2, 1), (2, 3, 9), (3, 20, 4)])

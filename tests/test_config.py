@@ -36,6 +36,7 @@ def test_the_papers_settings():
         "lam": 0.5,
         "rho": 0.95,
         "mixup": True,
+        "tied": False,
     }
 
 

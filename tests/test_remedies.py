@@ -5,7 +5,6 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from benchmarks.remedied import spread_within_classes
 from tests import toys
 from tests.stepping import take_steps, toy_batches, toy_trainer
 
@@ -21,13 +20,8 @@ def test_each_remedy_changes_only_its_own_terms():
     plain = metrics("con2em")
     toys.assert_close(metrics(FILE), plain, 1e-12)
 
-    relative, tied = metrics(FILE, relative_bandwidths=True), metrics(FILE, tie_mean=True, tie_std=True)
+    relative, tied = metrics(FILE, relative_bandwidths=True), metrics(FILE, tie_mean=True)
     assert abs(relative["loss_observed"] - plain["loss_observed"]) > 1e-3
     toys.assert_close(relative["loss_resampled"], plain["loss_resampled"], 1e-12)
     np.testing.assert_allclose(tied["mean_to_feature_norm"], 1)
     toys.assert_close(tied["loss_real"], plain["loss_real"], 1e-12)
-
-
-def test_the_spread_is_pooled_within_classes():
-    features, labels = np.array([[0], [2], [10], [14]], np.float32), np.array([0, 0, 2, 2])
-    np.testing.assert_allclose(spread_within_classes(features, labels, 3), [np.sqrt((2 + 8) / 2)], rtol=1e-6)

@@ -11,7 +11,7 @@ import optax
 from con2em_jax.con2em import augmentation
 from con2em_jax.con2em.bank import Bank, empty_bank, update_bank
 from con2em_jax.con2em.classifier import DistributionClassifier
-from con2em_jax.con2em.statistics import Gaussian, StatisticsHeads, cell_means, find_cells
+from con2em_jax.con2em.statistics import Gaussian, StatisticsHeads, cell_means, find_cells, tied_statistics
 
 
 class Draws(NamedTuple):
@@ -35,6 +35,7 @@ class Con2EM:
       lam: λ, the share of a cell in its blend with the Universum.
       rho: the bank's momentum.
       mixup: whether the distribution loss has its mixed term. False is Table III's "w/o P̂^aug".
+      tied: whether `tied_statistics` replaces the statistics heads. This is not in the paper.
     """
 
     num_domains: int
@@ -46,15 +47,16 @@ class Con2EM:
     lam: float = 0.5
     rho: float = 0.95
     mixup: bool = True
+    tied: bool = False
 
     def init(self, key: jax.Array) -> tuple[Any, Bank]:
         """The parameters of the statistics heads and the distribution classifier, and an empty bank."""
         heads_key, classifier_key = jax.random.split(key)
         bank = empty_bank(self.num_domains, self.num_classes, self.num_features)
         example = jnp.zeros((1, self.num_features))
-        heads = StatisticsHeads().init(heads_key, example)
+        heads = {} if self.tied else {"statistics": StatisticsHeads().init(heads_key, example)["params"]}
         classifier = DistributionClassifier(self.num_classes).init(classifier_key, Gaussian(example, example), bank)
-        return {"statistics": heads["params"], "classifier": classifier["params"]}, bank
+        return heads | {"classifier": classifier["params"]}, bank
 
     def draw(self, key: jax.Array, labels: jax.Array) -> Draws:
         """The draws for a batch with labels [N, B]."""
@@ -93,7 +95,11 @@ class Con2EM:
         z = features.reshape(-1, self.num_features).astype(jnp.promote_types(features.dtype, jnp.float32))
         cells = find_cells(labels, self.num_classes)
 
-        examples: Any = StatisticsHeads().apply({"params": params["statistics"]}, z)
+        examples: Any = (
+            tied_statistics(z, labels.ravel(), self.num_classes)
+            if self.tied
+            else StatisticsHeads().apply({"params": params["statistics"]}, z)
+        )
         observed = cell_means(examples, cells)
         bank = update_bank(bank, observed, cells, self.rho)
         generated = augmentation.generate(observed, augmentation.universum(observed, cells), self.lam)

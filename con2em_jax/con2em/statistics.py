@@ -30,6 +30,19 @@ class StatisticsHeads(nn.Module):
         return Gaussian(mean, jnp.exp(0.5 * logvar))
 
 
+def tied_statistics(features: jax.Array, labels: jax.Array, num_classes: int) -> Gaussian:
+    """Our stand-in for Eq. 2, without parameters, from features [n, F] and labels [n].
+
+    μ = z, and σ is the batch's standard deviation of z about its class's mean over all domains. σ has no gradient, or
+    the encoder could shrink the noise that it is meant to withstand.
+    """
+    member = jax.nn.one_hot(labels, num_classes, dtype=features.dtype)
+    same = jnp.matmul(member / jnp.maximum(member.sum(axis=0), 1), member.T, precision="highest")
+    squares = jnp.sum((features - jnp.matmul(same, features, precision="highest")) ** 2, axis=0)
+    std = jnp.sqrt(squares / jnp.maximum(len(features) - member.any(axis=0).sum(), 1))
+    return Gaussian(features, jnp.broadcast_to(jax.lax.stop_gradient(std), features.shape))
+
+
 class Cells(NamedTuple):
     """The cells that a batch holds, packed into Q = N·min(B, K) slots so that shapes never change.
 

@@ -40,5 +40,6 @@ METHOD = Method(
         "lam": Setting(Con2EM.lam, between(0, 1)),
         "rho": Setting(Con2EM.rho, between(0, 1)),
         "mixup": Setting(Con2EM.mixup),
+        "tied": Setting(Con2EM.tied),
     },
 )

@@ -1,0 +1,15 @@
+"""The recipe, and ERM with its averaged weights, in three trials. Plain ERM is in the sweep `pacs_cpu`.
+
+con2em sweep pacs_recipe
+"""
+
+import functools
+
+from ml_collections import ConfigDict
+
+from con2em_jax import default_sweep
+
+
+def get_config() -> list[ConfigDict]:
+    block = functools.partial(default_sweep, datasets=["pacs_recipe"], keep="model")
+    return [block(methods=["erm"], label="averaged"), block(methods=["con2em"], label="tied, averaged")]
