@@ -12,4 +12,4 @@ from con2em_jax import default_sweep
 
 def get_config() -> list[ConfigDict]:
     block = functools.partial(default_sweep, datasets=["pacs_recipe"], keep="model")
-    return [block(methods=["erm"], label="averaged"), block(methods=["con2em"], label="tied, averaged")]
+    return [block(methods=["con2em"], label="tied, averaged"), block(methods=["erm"], label="averaged")]
