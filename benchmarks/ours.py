@@ -35,9 +35,10 @@ def update(
     domains: int = 3,
     classes: int = 7,
     dtype: str = "float32",
+    settings: dict[str, Any] | None = None,
 ) -> Workload:
     """The whole train step, colour jitter included. Its fact is the compiled FLOPs."""
-    setup, state = _start(backbone, size, images, method, domains, classes, dtype)
+    setup, state = _start(backbone, size, images, method, domains, classes, {"model.dtype": dtype, **(settings or {})})
     rng, shape = np.random.default_rng(0), (1, domains, images // domains)
     pixels = rng.integers(256, size=(*shape, size, size, 3), dtype=np.uint8)
     batch = DEVICES.distribute((pixels, rng.integers(classes, size=shape, dtype=np.int32)))
@@ -54,7 +55,7 @@ def update(
 
 
 def forward(backbone: str, size: int, images: int, dtype: str = "float32") -> Workload:
-    setup, state = _start(backbone, size, images, "erm", 3, 7, dtype)
+    setup, state = _start(backbone, size, images, "erm", 3, 7, {"model.dtype": dtype})
     predictor = Predictor(
         setup.trainer.encoder, setup.method, load_config("pacs", {"train.microbatch": images}), DEVICES
     )
@@ -86,8 +87,10 @@ def pipeline(root: str, workers: int, batches: int, name: str = "pacs") -> Workl
     return work
 
 
-def _start(backbone: str, size: int, images: int, method: str, domains: int, classes: int, dtype: str) -> Any:
-    model = {"model.backbone": backbone, "model.weights": f"timm/{backbone}.a1_in1k", "model.dtype": dtype}
+def _start(
+    backbone: str, size: int, images: int, method: str, domains: int, classes: int, settings: dict[str, Any]
+) -> Any:
+    model = {"model.backbone": backbone, "model.weights": f"timm/{backbone}.a1_in1k", **settings}
     config = load_config(f"pacs:{method}", {**model, "data.image_size": size, "train.batch_size": images // domains})
     setup = Setup(config, domains, classes)
     pretrained = load_weights(locate_weights(config.model.weights), encoder_shapes(config)[1])
