@@ -16,4 +16,5 @@ def update_average(average: Params, params: Params, updates: jax.Array, start: j
     def include(mean: jax.Array, new: jax.Array) -> jax.Array:
         return jnp.where(count > 1, mean + (new - mean) / count.astype(new.dtype), new).astype(new.dtype)
 
-    return jax.tree.map(include, average, params)
+    # Without the barrier, XLA runs less of ERM's step in parallel on a CPU, which makes it a sixth slower.
+    return jax.tree.map(include, average, jax.lax.optimization_barrier(params))
