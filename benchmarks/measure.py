@@ -138,7 +138,7 @@ class Bench:
 
         def peer(steps: int, workers: int) -> float:
             script = [self.torch_python, "-m", "benchmarks.peer", self.pacs]
-            return whole(lambda workdir: [*script, workdir, str(steps), str(workers)])
+            return whole(lambda workdir: [*script, workdir, f"--steps={steps}", f"--workers={workers}"])
 
         # The peer gets whichever suits it: loading between steps, or in processes of its own.
         workers = min((0, min(len(os.sched_getaffinity(0)), 8)), key=functools.partial(peer, 30))

@@ -1,14 +1,14 @@
 """The peer: ERM in plain PyTorch, with torchvision's ResNet and transforms, frozen batch norm and Adam.
 
-As a script it runs the protocol of configs/pacs_cpu.py: python -m benchmarks.peer PACS WORKDIR STEPS WORKERS
+As a script it runs trial 0 of one of our configs: python -m benchmarks.peer PACS WORKDIR --steps=300
 """
 
+import argparse
 import hashlib
 import itertools
 import json
-import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 from torchvision import datasets, models, transforms
+from tqdm import tqdm
 
 from benchmarks.worker import Workload
 
@@ -24,6 +25,22 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 LAYOUTS = {"default": torch.contiguous_format, "channels-last": torch.channels_last}
 TO_INPUT = [transforms.ToTensor(), transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))]
 torch.backends.cudnn.benchmark = True
+
+
+class Recipe(NamedTuple):
+    backbone: str
+    weights: str
+    image_size: int
+    batch_size: int  # for each domain
+    learning_rate: float
+    eval_every: int
+
+
+# The peer's environment lacks our package, so it can't read these from configs/.
+RECIPES = {
+    "pacs_cpu": Recipe("resnet18", "timm/resnet18.a1_in1k", 112, 16, 3e-4, 100),
+    "pacs_short": Recipe("resnet50", "timm/resnet50.tv_in1k", 224, 8, 5e-5, 200),
+}
 
 
 def device() -> Workload:
@@ -95,9 +112,10 @@ def pipeline(root: str, workers: int, batches: int) -> Workload:
     return work
 
 
-def main(root: str, workdir: Path, steps: int, workers: int) -> None:
+def main(root: str, workdir: Path, config: str, target: str, steps: int, workers: int, layout: str) -> None:
     torch.manual_seed(0)
-    plain = transforms.Compose([transforms.Resize((112, 112)), *TO_INPUT])
+    recipe = RECIPES[config]
+    plain = transforms.Compose([transforms.Resize((recipe.image_size,) * 2), *TO_INPUT])
     train, scored = [], {}
     for index, folder in enumerate(_domains(root)):
         whole = datasets.ImageFolder(folder, plain)
@@ -105,20 +123,26 @@ def main(root: str, workdir: Path, steps: int, workers: int) -> None:
         np.random.RandomState(int(hashlib.md5(str((0, index)).encode()).hexdigest(), 16) % 2**31).shuffle(rows)
         outside, inside = np.split(rows, [len(rows) // 5])
         scored[f"{folder.name}/out"] = Subset(whole, outside)
-        if folder.name == "sketch":
-            scored["sketch/in"] = Subset(whole, inside)
+        if folder.name == target:
+            scored[f"{target}/in"] = Subset(whole, inside)
         else:
-            train.append(Subset(datasets.ImageFolder(folder, _augmentation(112)), inside))
+            train.append(Subset(datasets.ImageFolder(folder, _augmentation(recipe.image_size)), inside))
 
-    model = _model("resnet18", "default")
-    optimizer, history = torch.optim.Adam(model.parameters(), 3e-4), []
+    model = _model(recipe.backbone, layout, recipe.weights)
+    optimizer, history, losses = torch.optim.Adam(model.parameters(), recipe.learning_rate), [], []
     workdir.mkdir(parents=True)
-    for step, (x, y) in enumerate(_balanced(train, 16, steps, workers), 1):
-        _step(model, optimizer, x.to(DEVICE), y.to(DEVICE))
-        if step % 100 == 0:
+    for step, (x, y) in enumerate(tqdm(_balanced(train, recipe.batch_size, steps, workers)), 1):
+        losses.append(_step(model, optimizer, x.to(DEVICE, memory_format=LAYOUTS[layout]), y.to(DEVICE)))
+        if step % recipe.eval_every == 0:
             accuracy = {name: _accuracy(model, part, workers) for name, part in scored.items()}
-            validation = np.mean([value for name, value in accuracy.items() if not name.startswith("sketch")])
-            history.append({"selected_step": step, "val_accuracy": validation, "test_accuracy": accuracy["sketch/in"]})
+            history.append(
+                {
+                    "selected_step": step,
+                    "loss": torch.stack(losses[-recipe.eval_every :]).mean().item(),
+                    "val_accuracy": np.mean([value for name, value in accuracy.items() if not name.startswith(target)]),
+                    "test_accuracy": accuracy[f"{target}/in"],
+                }
+            )
             torch.save([model.state_dict(), optimizer.state_dict()], workdir / f"{step}.pt")
     (workdir / "summary.json").write_text(json.dumps(max(history, key=lambda line: line["val_accuracy"], default={})))
 
@@ -181,4 +205,12 @@ def _accuracy(model: torch.nn.Module, part: Dataset, workers: int) -> float:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), *map(int, sys.argv[3:]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("root", help="PACS's folder")
+    parser.add_argument("workdir", type=Path)
+    parser.add_argument("--config", choices=RECIPES, default="pacs_cpu")
+    parser.add_argument("--target", choices=("art_painting", "cartoon", "photo", "sketch"), default="sketch")
+    parser.add_argument("--steps", type=int, required=True)
+    parser.add_argument("--workers", type=int, default=0, help="processes that load images")
+    parser.add_argument("--layout", choices=LAYOUTS, default="default")
+    main(**vars(parser.parse_args()))
