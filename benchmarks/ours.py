@@ -47,7 +47,7 @@ def update(
     pixels = rng.integers(256, size=(*shape, size, size, 3), dtype=np.uint8)
     batch = DEVICES.distribute((pixels, rng.integers(classes, size=shape, dtype=np.int32)))
     step = DEVICES.pmap(setup.trainer.step, donate=True)
-    flops = (step.lower(state, batch).compile().cost_analysis() or {}).get("flops")  # a loop's body counts once
+    flops = step.lower(state, batch).compile().cost_analysis()["flops"]  # a loop's body counts once
 
     def work() -> float:
         nonlocal state
