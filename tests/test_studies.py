@@ -90,6 +90,7 @@ def test_our_studies_give_the_published_figures_and_frozen_runs_stay_apart():
         ("PACS (pacs_last_stage)", "Con2EM_Plus"): "66.0 ± 0.5",
         ("PACS (pacs_short)", "ERM"): "78.7",
         ("PACS (pacs_short)", "Con2EM"): "78.0",
+        ("PACS (pacs_short)", "ERM averaged"): "83.0",
         ("PACS (pacs_frozen)", "ERM"): "90.4 ± 0.6",
         ("RotatedDigits", "Con2EM λ searched"): "91.6 ± 0.2",
         ("ColoredMNIST", "Con2EM"): "49.5",
