@@ -3,7 +3,6 @@
 import contextlib
 import statistics
 import timeit
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,31 +11,22 @@ from benchmarks.gpu.plan import Plan
 from benchmarks.worker import Worker
 from con2em_jax import load_config, train
 from con2em_jax.config import user_code
-from con2em_jax.encoders.precision import DTYPES
 from con2em_jax.storage import records
 
-DOMAINS, ROUNDS, METHODS = 3, 5, ("erm", "con2em")
+DOMAINS, ROUNDS = 3, 5
 
 
 def speed(plan: Plan) -> dict[str, Any]:
-    """Seconds for an update on one device, by type and method. They compile at once, and are timed in turns."""
-    config = load_config(plan.config, plan.settings)
-    dtypes = DTYPES[:1] if user_code.is_file(config.model.backbone) else DTYPES
-    options = {"settings": {"model.weights": config.model.weights}, "steps": plan.steps}
-    with ThreadPoolExecutor() as pool:
-        building = {
-            (dtype, method): pool.submit(ours.update, **_shape(config), method=method, dtype=dtype, **options)
-            for dtype in dtypes
-            for method in METHODS
-        }
-    updates = {key: future.result() for key, future in building.items()}
-    for update in updates.values():
-        update()
-    rounds = [{key: timeit.timeit(update, number=1) for key, update in updates.items()} for _ in range(ROUNDS)]
-    seconds = {
-        dtype: {method: _spread([own[dtype, method] / plan.steps for own in rounds]) for method in METHODS}
-        for dtype in dtypes
-    }
+    """Seconds for an update on one device, by type and method."""
+    config, seconds = load_config(plan.config, plan.settings), {}
+    is_ours = not user_code.is_file(config.model.backbone)
+    for dtype in ("float32", "bfloat16") if is_ours else ("float32",):
+        options = {"dtype": dtype, "settings": {"model.weights": config.model.weights}, "steps": plan.steps}
+        updates = {method: ours.update(**_shape(config), method=method, **options) for method in ("erm", "con2em")}
+        for update in updates.values():
+            update()
+        rounds = [{name: timeit.timeit(update, number=1) for name, update in updates.items()} for _ in range(ROUNDS)]
+        seconds[dtype] = {name: _spread([own[name] / plan.steps for own in rounds]) for name in updates}
     return {"step": _shape(config), "seconds": seconds}
 
 
@@ -46,16 +36,14 @@ def peer(plan: Plan) -> dict[str, Any]:
     if not Path(plan.torch_python).is_file() or not config.model.backbone.startswith("resnet"):
         return {"skipped": "It takes a ResNet, and the Python with PyTorch that `make gpu-check` installs."}
     options = {"layout": "channels-last", "compiled": True, "weights": config.model.weights, "steps": plan.steps}
-    with contextlib.ExitStack() as stack:
-        workers = {dtype: stack.enter_context(Worker(plan.torch_python, "peer")) for dtype in DTYPES}
-
-        def update(dtype: str) -> float:
-            return workers[dtype].run("update", **_shape(config), **options, dtype=dtype)[0] / plan.steps
-
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(update, DTYPES))  # compiles them
-        seconds = {dtype: _spread([update(dtype) for _ in range(ROUNDS)]) for dtype in DTYPES}
-        return {"device": workers["float32"].run("device")[1], "seconds": seconds}
+    with Worker(plan.torch_python, "peer") as worker:
+        seconds = {
+            dtype: _spread(
+                [worker.run("update", **_shape(config), **options, dtype=dtype)[0] / plan.steps for _ in range(ROUNDS)]
+            )
+            for dtype in ("float32", "bfloat16")
+        }
+        return {"device": worker.run("device")[1], "seconds": seconds}
 
 
 def run(plan: Plan) -> dict[str, Any]:
