@@ -4,6 +4,7 @@ It uses public names alone, so it runs under any release. Run it under a new nam
 never again for one that was released.
 """
 
+import itertools
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ from pathlib import Path
 import huggingface_hub
 import numpy as np
 import safetensors.numpy
+from PIL import Image
 
 import con2em_jax
 from con2em_jax import export, fit, load_config, restore, train
@@ -30,6 +32,8 @@ FIT = SMALL | {"train.steps": 12, "train.learning_rate": 0.05, "train.average_st
 CONFIGS = {
     "run": ("folder:con2em", RUN | {"model.dropout": 0.1, "train.steps": 8}),
     "copied_method": ("folder:my_coral.py", RUN | {"train.steps": 8}),
+    "frozen": ("folder_frozen", RUN | {"train.steps": 8}),
+    "scans": ("folder:erm", RUN | {"data.root": "scan_files", "train.steps": 8}),
     "fit": ("folder_frozen:erm", FIT),
 }
 
@@ -54,16 +58,29 @@ def patterned_resnet():
     return tensors
 
 
+def write_scans(root):
+    """Wide 16-bit pictures in train and test folders, in bursts of two, of which one has a second page."""
+    rng = np.random.default_rng(0)
+    for site, split, label in itertools.product(["east", "south"], ["train", "test"], ["cold", "warm"]):
+        (folder := root / site / split / label).mkdir(parents=True)
+        for burst in range(2):
+            scene = rng.integers(2000, size=(4, 8)) + (3000 if label == "warm" else 0)
+            first, second = (Image.fromarray(np.uint16(scene + shot)) for shot in range(2))
+            first.save(folder / f"{burst}a.png")
+            second.save(folder / f"{burst}b.tif", save_all=True, append_images=[first.copy()] * burst)
+
+
 SCRATCH.mkdir()
 os.chdir(SCRATCH)
 os.environ["XDG_CACHE_HOME"] = str(SCRATCH / "cache")
 photos = sorted(toys.write_sites(Path("photos"), per_class=2).glob("south/*/*"))
+write_scans(Path("scan_files"))
 shutil.copy(HERE.with_name("tiny_encoder.py"), "tiny.py")
 shutil.copy(Path(con2em_jax.__file__).with_name("methods") / "coral.py", "my_coral.py")
 expected = {"configs": CONFIGS, "losses": {}, "probabilities": {}}
 
 # Runs that are half done, and the losses that they should go on to.
-for name in ("run", "copied_method"):
+for name in ("run", "copied_method", "frozen", "scans"):
     file, settings = CONFIGS[name]
     train(load_config(file, settings | {"train.steps": 4}), name)
     train(load_config(file, settings), "whole")
