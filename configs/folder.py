@@ -1,4 +1,4 @@
-"""Your own images, as ROOT/site/class/image or in a manifest, with the paper's settings.
+"""Your own images, as ROOT/site/class/image or in a manifest, with the paper's ResNet-50 and averaged weights.
 
 It trains on all sites unless you hold one out.
 

@@ -19,6 +19,9 @@ from con2em_jax.storage import records
 from tests import toys
 
 
+JITTER = "--config.data.colour_jitter=0.3"  # so that each augmented picture differs
+
+
 def found(root, targets=(), pattern=""):
     splits = split(toys.prepared(root), targets, 0, pattern)
     return {finding.kind: finding.cases for finding in checks.check(splits, None)}
@@ -177,7 +180,7 @@ def test_the_command_prints_counts_and_writes_a_page_in_which_names_stay_text(ro
     name = '<b onclick="x">&amp;'
     (root / "north/green").rename(root / "north" / name)
     (root / "east/red/\x1b[2J.png").touch()
-    lines = toys.con2em("data", "check", root, "--html", tmp_path / "check.html").stdout.splitlines()
+    lines = toys.con2em("data", "check", root, "--html", tmp_path / "check.html", JITTER).stdout.splitlines()
     assert lines[0].split() == ["east", "north", "south", "all", "domains"]
     assert lines[3].split() == ["green", "7", "0", "7", "14"]
     assert "  east/red/\\x1b[2J.png: empty" in lines

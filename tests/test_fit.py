@@ -157,12 +157,12 @@ def test_finetuning_trains_the_encoder_and_learns(photos, tmp_path):
 
 def assert_mended(fitted, sites, workdir, name, way, capsys):
     """Damages a file of a fit, runs that again, and returns what was said."""
-    damage(workdir / name, way)
+    damage(workdir / (name := Path(name)), way)
     damaged = (workdir / name).read_bytes() if way != "missing" else None
     capsys.readouterr()
     assert fit(quick(sites, **GROUPED), workdir) == json.loads((fitted / "summary.json").read_text())
     said = capsys.readouterr().err
-    assert damaged is None or damaged in toys.contents(workdir).values(), "it was not kept"
+    assert damaged is None or name.match("done") or damaged in toys.contents(workdir).values(), "it was not kept"
     assert (workdir / "config.json").read_text() == (fitted / "config.json").read_text()
     assert toys.untimed_records(workdir / "folds/east") == toys.untimed_records(fitted / "folds/east")
     return said
@@ -171,14 +171,15 @@ def assert_mended(fitted, sites, workdir, name, way, capsys):
 def test_damage_to_a_file_of_a_fit_is_named_and_mended(fitted, sites, tmp_path, capsys):
     """Set CON2EM_DAMAGE=all to try every file in every way."""
     original, everything = fitted[0], sorted(toys.contents(fitted[0]))
-    small = [name for name in everything if name.parts[0] != "checkpoints" and not name.match("events.*")]
+    unchecked = {"checkpoints", "code", "report.html", "wrong_labels.csv"}  # the last three are the user's to change
+    small = [name for name in everything if not unchecked & {*name.parts} and not name.match("events.*")]
     last = [name for name in everything if name.parts[:2] == ("checkpoints", "40") and name.suffix != ".npz"]
     if os.environ.get("CON2EM_DAMAGE") == "all":
         cases = list(itertools.product(everything, WAYS))
     else:
         chosen = [name for name in small if str(name.parent) in (".", "folds/east")] + [last[0], last[-1]]
         cases = list(zip(chosen, itertools.cycle(WAYS)))
-    harmless = [("spare-copies.zip", "missing"), ("done", "empty"), ("done", "cut")]
+    harmless = [("done", "empty")]
     for index, (name, way) in enumerate(cases):
         workdir = shutil.copytree(original, tmp_path / str(index))
         said = assert_mended(original, sites, workdir, name, way, capsys)
@@ -186,17 +187,17 @@ def test_damage_to_a_file_of_a_fit_is_named_and_mended(fitted, sites, tmp_path, 
             assert name.name in said, (name, way, said)
         if name in last:
             toys.assert_same_run(workdir, original)
-        elif name in small and name.name != "spare-copies.zip":
+        elif name in small and name.name not in ("results.jsonl", "done"):  # which hold timings
             assert (workdir / name).read_bytes() == (original / name).read_bytes()
-        elif name not in small:  # nothing reads it, or the model needs it and is mended
+        else:  # nothing reads it, or the model needs it and is mended
             restore(workdir, backbone=BACKBONE)
 
 
 @pytest.mark.parametrize(
     ("name", "way"), [("answers.npz", "flipped"), ("config.json", "cut"), ("results.jsonl", "cut")]
 )
-def test_a_damaged_fold_without_spare_copies_is_the_only_one_redone(fitted, sites, tmp_path, capsys, name, way):
-    workdir = shutil.copytree(fitted[0], tmp_path / "run", ignore=shutil.ignore_patterns("spare-copies.zip"))
+def test_a_damaged_fold_is_the_only_one_redone(fitted, sites, tmp_path, capsys, name, way):
+    workdir = shutil.copytree(fitted[0], tmp_path / "run")
     said = assert_mended(fitted[0], sites, workdir, f"folds/east/{name}", way, capsys)
     assert f"folds/east/{name} is " in said and said.count("Step 40: ") == 1
 

@@ -156,7 +156,7 @@ def test_a_benchmark_is_decoded_as_domainbed_does_unless_the_run_is_of_the_first
     for row, path in enumerate(odd):
         with Image.open(tmp_path / path) as image:
             np.testing.assert_array_equal(today.image(2, row), image.convert("RGB"))
-            assert model.load(image).digest == model.load(tmp_path / path).digest == today.digests[2][row]
+            assert model.load(image).digest == model.load(tmp_path / path).digest == released.digests[2][row]
     assert (released.image(2, 0).size, released.image(2, 1).getpixel((0, 0))) == ((8, 12), (255, 255, 255))
 
 

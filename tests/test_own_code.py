@@ -64,6 +64,9 @@ def test_a_work_directory_never_runs_the_files_that_it_names(photos, tmp_path, c
     assert "has changed" not in capsys.readouterr().err
 
     backbone.write_text(backbone.read_text().replace("Dense(6", "Dense(7"))
+    with pytest.raises(UserError, match=r"net\.py has changed"):
+        restore(workdir, method=method, backbone=backbone)
+    shutil.rmtree(workdir / "code")  # as in a run of an earlier release
     with pytest.raises(UserError, match=r"net\.py, line \d+"):
         restore(workdir, method=method, backbone=backbone)
     assert "net.py has changed" in capsys.readouterr().err

@@ -66,7 +66,7 @@ def load(content, **reading):
 def assert_shows(loaded, expected, tolerance=0):
     expected = np.broadcast_to(np.atleast_3d(expected), (*expected.shape[:2], 3))
     np.testing.assert_allclose(np.asarray(loaded.image, int), expected, atol=tolerance, rtol=0)
-    np.testing.assert_array_equal(decoding.decode(loaded.stand_in), loaded.image)
+    np.testing.assert_array_equal(decoding.decode(loaded.pixels_alone()), loaded.image)
 
 
 @pytest.mark.parametrize("order", "<>")
@@ -167,7 +167,7 @@ def test_dicom_tables_padding_and_enhanced_frames():
         "SharedFunctionalGroupsSequence": [shared],
         "PerFrameFunctionalGroupsSequence": [tags_of(FrameVOILUTSequence=[tags_of(**WINDOW)])] * 2,
     }
-    loaded = load(dicom(np.stack([TWELVE_BITS, 0 * TWELVE_BITS]), **groups))
+    loaded = load(dicom(np.stack([TWELVE_BITS, 0 * TWELVE_BITS]), **groups), takes_first_frame=True)
     assert_shows(loaded, WINDOWED)
     assert loaded.remarks == [Remark("unused", "1 of 2 frames")]
 
@@ -190,7 +190,7 @@ def test_compressed_dicom(syntax, encode, tolerance):
 
 def test_unused_pages_frames_and_channels_are_counted():
     def unused(content):
-        loaded = load(content)
+        loaded = load(content, takes_first_frame=True)
         np.testing.assert_array_equal(loaded.image.getchannel(0), GREY)
         return [remark.detail for remark in loaded.remarks]
 
@@ -222,7 +222,7 @@ def scans(root):
 
 def test_each_reading_has_its_own_copy_and_prediction_sees_the_same_pictures(root, scans, finished, tmp_path):
     cases = [
-        ({}, Reading(Convention.VIEWER, 384), 4, 255),
+        ({"reading": 2}, Reading(Convention.VIEWER, 384), 4, 255),
         ({"pixel_range": "-0.5,8160"}, Reading(Convention.VIEWER, 384, (-0.5, 8160)), 4, 128),
         ({"reading": 1}, Reading(Convention.RELEASE_0_1, 384), 2, 16),
     ]
@@ -235,17 +235,11 @@ def test_each_reading_has_its_own_copy_and_prediction_sees_the_same_pictures(roo
             assert model.load(path).digest == dataset.digests[0][row] == decoding.digest(dataset.image(0, row))
         assert model.load(Image.fromarray(TWELVE_BITS)).digest == dataset.digests[0][0]
     assert len(fingerprints) == 1
-    assert dataset.folder == tmp_path / f"v1/{dataset.fingerprint}-384"  # where release 0.1 keeps it
-
-    (dataset.folder / "remarks.json").unlink()  # which that release didn't write
-    remarks = toys.prepared(root, tmp_path, reading=1).remarks
-    assert remarks == [((0, row), Remark("old_scale", "levels from 0 to 4080")) for row in (0, 1)]
+    assert dataset.remarks == [((0, row), Remark("old_scale", "levels from 0 to 4080")) for row in (0, 1)]
 
 
 def test_a_run_and_its_export_keep_their_reading(run, tmp_path):
-    content = json.loads((run / "config.json").read_text())
-    content["config"]["data"]["pixel_range"] = "-160,240"
-    (run / "config.json").write_text(json.dumps(content))
+    toys.amend_identity(run, lambda content: content["config"]["data"].update(pixel_range="-160,240"))
     write_export(restore(run), tmp_path / "export")
     assert restore(tmp_path / "export").reading == Reading(Convention.VIEWER, 384, (-160, 240))
 
@@ -256,12 +250,14 @@ def test_a_run_and_its_export_keep_their_reading(run, tmp_path):
     assert restore(tmp_path / "export").reading == Reading(Convention.RELEASE_0_1, 384)
 
 
-def test_the_checks_name_flat_pictures_and_unused_pages(root):
+def test_the_checks_name_flat_pictures_and_unused_channels(root):
     (root / "north/red/a.tif").write_bytes(b"")  # which must not shift the others' places
-    (root / "north/red/b.tif").write_bytes(tiff(np.stack([TWELVE_BITS] * 2)))
+    (root / "north/red/b.tif").write_bytes(
+        tiff(np.dstack([TWELVE_BITS] * 2), photometric="minisblack", planarconfig="contig")
+    )
     Image.new("RGB", (8, 8)).save(root / "north/red/c.png")
     found = {finding.kind: finding.cases for finding in Task.find(toys.config(root).data, 0).findings()}
-    assert (found["unused"], found["flat"]) == (["north/red/b.tif: 1 of 2 pages"], ["north/red/c.png"])
+    assert (found["unused"], found["flat"]) == (["north/red/b.tif: 1 of 2 channels"], ["north/red/c.png"])
 
 
 def test_a_missing_extra_is_an_error_that_leaves_nothing_cached(root, scans, finished, monkeypatch):

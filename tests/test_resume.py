@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from con2em_jax import UserError, evaluate, restore, train
+from con2em_jax import UserError, evaluate, export, restore, train
 from con2em_jax.runtime.devices import Devices
 from con2em_jax.storage import records
 from con2em_jax.storage.checkpoints import Checkpoints
@@ -123,9 +123,7 @@ def test_other_settings_or_data_are_refused_with_the_differences(photos, run, tm
 
 
 def edit_identity(workdir, **changes):
-    (workdir / "spare-copies.zip").unlink(missing_ok=True)  # or the edit would be undone as damage
-    path = workdir / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    toys.amend_identity(workdir, lambda content: content.update(changes))
 
 
 def test_weights_are_compared_by_content(photos, run, tmp_path):
@@ -145,12 +143,28 @@ def test_weights_are_compared_by_content(photos, run, tmp_path):
             train(config, run)
 
 
-def test_changed_method_code_gets_a_warning(photos, run, capsys):
-    train(toys.config(photos), run)
-    assert "has changed" not in capsys.readouterr().err
+def test_a_run_does_not_go_on_under_changed_code_and_keeps_a_copy_to_go_back_to(photos, tmp_path):
+    file, workdir = tmp_path / "net.py", tmp_path / "run"
+    shutil.copy(BACKBONE, file)
+    train(tiny(photos, {"model.backbone": str(file), "train.steps": 4}), workdir)
+    before = toys.contents(workdir)
+    file.write_text(file.read_text().replace("tanh", "sin"))
+    for steps in (4, 12):  # neither is its result passed off as that of the new code
+        with pytest.raises(UserError, match=r"net\.py has changed since the run .* Restore it from .*run/code"):
+            train(tiny(photos, {"model.backbone": str(file), "train.steps": steps}), workdir)
+    with pytest.raises(UserError, match=r"net\.py has changed .* Name the run's copy"):
+        restore(workdir, backbone=file)
+    assert toys.contents(workdir) == before
+
+    (copy,) = workdir.glob("code/*/net.py")
+    file.write_text(copy.read_text() + "# A comment is no change.\n")
+    assert train(tiny(photos, {"model.backbone": str(file)}), workdir)["steps"] == 12
+
+
+def test_nor_does_it_under_another_revision_of_our_method(photos, run):
     edit_identity(run, method_sha256="0" * 64)
-    train(toys.config(photos), run)
-    assert "Warning: the code of con2em has changed" in capsys.readouterr().err
+    with pytest.raises(UserError, match="The code of con2em has changed"):
+        train(toys.config(photos), run)
 
 
 def test_an_unknown_format_version_is_refused_by_name(photos, run):
@@ -222,20 +236,40 @@ def test_damaged_records_are_named_and_cost_no_training(photos, left_alone, stop
     toys.assert_same_run(stopped, left_alone)
 
 
-def test_a_model_warns_of_a_changed_config_json_and_training_puts_it_back(photos, finished, run, capsys):
+def test_a_changed_config_json_is_refused_and_training_puts_it_back(photos, finished, run):
     edited = (run / "config.json").read_text().replace('"temperature": 1.0', '"temperature": 3.0')
     (run / "config.json").write_text(edited)
-    restore(run)
-    assert "config.json is damaged, or was edited" in capsys.readouterr().err
+    for use in (restore, evaluate, export):
+        with pytest.raises(UserError, match=r"config\.json is damaged or was edited"):
+            use(run)
     train(toys.config(photos), run)
     assert (run / "config.json").read_text() == (finished / "config.json").read_text()
     assert (run / "config.json.unused-1").read_text() == edited
+    toys.assert_same_run(run, finished)
+
+
+def test_no_flipped_bit_in_config_json_goes_unnoticed(run):
+    sound, rng = (run / "config.json").read_bytes(), np.random.default_rng(0)
+    for place in rng.choice([place for place, byte in enumerate(sound) if not chr(byte).isspace()], 300):
+        flipped = bytearray(sound)
+        flipped[place] ^= 1 << rng.integers(4)
+        (run / "config.json").write_bytes(flipped)
+        with pytest.raises(UserError):
+            restore(run)
+
+
+def test_a_changed_figure_in_the_records_of_a_finished_run_is_refused_and_made_again(photos, finished, run):
+    *earlier, last = records.read(run)
+    records.write(run, [*earlier, last | {"val_accuracy": 0.123}])
+    with pytest.raises(UserError, match=r"results\.jsonl is cut short or damaged"):
+        restore(run)
+    train(toys.config(photos), run)
+    toys.assert_same_run(run, finished)
 
 
 def empty(folder):
-    shutil.rmtree(folder / "checkpoints")
     for path in folder.glob("[!.]*"):
-        path.unlink()
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def replace(folder):

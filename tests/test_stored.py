@@ -62,12 +62,12 @@ def opened_sweep():
     return Sweep.open("sweep.py", {}, {}, Path("sweep"))
 
 
-@pytest.mark.parametrize("name", ["run", "copied_method"])
-def test_a_run_goes_on_to_the_losses_that_it_would_have_had(name, expected, capsys):
-    train(load_config(*expected["configs"][name]), name)
-    np.testing.assert_allclose([line["loss"] for line in records.read(Path(name))], expected["losses"][name], rtol=1e-4)
-    said = capsys.readouterr().err
-    assert "Resuming from step 4" in said and "has changed" not in said
+def test_a_run_goes_on_to_the_losses_that_it_would_have_had(expected, capsys):
+    for name, losses in expected["losses"].items():
+        train(load_config(*expected["configs"][name]), name)
+        np.testing.assert_allclose([line["loss"] for line in records.read(Path(name))], losses, rtol=1e-4)
+        said = capsys.readouterr().err
+        assert "Resuming from step 4" in said and "has changed" not in said
 
 
 def test_runs_fits_and_exports_predict_as_they_did(expected, capsys):
@@ -91,13 +91,26 @@ def test_an_export_of_our_encoder_predicts_as_it_did_with_its_function_or_its_we
 
 
 def test_a_finished_fit_is_left_alone_and_a_begun_one_ends_alike(expected):
-    config, before = load_config(*expected["configs"]["fit"]), toys.contents(Path("fit"))
+    def unversioned():
+        upgraded = ("spare-copies.zip", "config.json", "done")
+        return {path: content for path, content in toys.contents(Path("fit")).items() if path.name not in upgraded}
+
+    config, before = load_config(*expected["configs"]["fit"]), unversioned()
     assert fit(config, "fit") == expected["fit"]
-    assert toys.contents(Path("fit")) == before
+    assert unversioned() == before and not list(Path("fit").rglob("spare-copies.zip"))
     assert fit(config, "begun_fit")["held_out_accuracy"] == expected["fit"]["held_out_accuracy"]
     np.testing.assert_allclose(
         probabilities("begun_fit", backbone="tiny.py"), expected["probabilities"]["fit"], atol=1e-3
     )
+
+
+def test_a_run_of_version_2_is_checked_and_mended_by_its_spare_copies(enter):
+    expected, path = enter("release_0.2.0"), Path("fit/config.json")
+    path.write_text(path.read_text().replace('"blue"', '"blud"'))
+    with pytest.raises(UserError, match="damaged or was edited"):
+        restore("fit", backbone="tiny.py")
+    assert fit(load_config(*expected["configs"]["fit"]), "fit") == expected["fit"]
+    assert restore("fit", backbone="tiny.py").classes == ["blue", "green", "red"]
 
 
 def test_a_fit_of_version_1_never_predicts_without_its_calibration(enter):
@@ -116,8 +129,9 @@ def test_a_sweep_goes_on_to_the_table_that_it_would_have_had(expected):
     assert list(sweep.states.values()) == ["done", "waiting"]
     sweep.run(Local(Path("sweep"), None), busy=())
     table = json.loads(Report.of(Path("sweep")).as_json())["tables"][0]
-    assert table["caveats"].pop()["kind"] == "targets"  # that release did not say that one target is not all
-    assert table.pop("metric") == "accuracy" and table["rows"][0].pop("worst")  # nor had it these keys
+    if "metric" not in expected["table"]:  # release 0.1 lacked these keys, and did not say that one target is not all
+        assert table["caveats"].pop()["kind"] == "targets"
+        assert table.pop("metric") == "accuracy" and table["rows"][0].pop("worst")
     assert table == expected["table"]
 
 
@@ -127,10 +141,11 @@ def test_runs_from_before_and_after_a_new_setting_are_one_candidate(enter, monke
     config = Identity.read(Path("run")).config
     config.data.root, config.model.backbone = "photos", "tiny.py"
     train(config, "both/new")
-    path = shutil.copytree("both/new", Path("both/old")) / "config.json"
-    content = json.loads(path.read_text())
-    del content["config"]["train"]["novelty"], content["config"]["method"]["tied"]
-    path.write_text(json.dumps(content))
+
+    def drop_settings(content):
+        del content["config"]["train"]["novelty"], content["config"]["method"]["tied"]
+
+    toys.amend_identity(shutil.copytree("both/new", Path("both/old")), drop_settings)
     assert "Search: 1 setting." in Report.of(Path("both")).as_text()
 
 

@@ -201,8 +201,8 @@ def test_a_run_with_the_options_resumes_exactly_and_exports_merged_weights(photo
         train(toys.config(photos, settings | {"train.steps": 12}, "fish"), whole)
     assert "has changed" not in capsys.readouterr().err
     file.write_text(file.read_text().replace("360", "90"))
-    train(config, whole)
-    assert "mine.py has changed" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"mine\.py has changed"):
+        train(config, whole)
 
     file.unlink()  # a model does without it
     assert evaluate(whole, backbone=backbone).items() >= summary.items()

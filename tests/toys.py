@@ -23,6 +23,7 @@ from con2em_jax.data.sources.options import Options
 from con2em_jax.runtime.devices import Devices
 from con2em_jax.storage import records
 from con2em_jax.storage.checkpoints import PREDICTOR, TRAINING, Checkpoints
+from con2em_jax.storage.identity import FORMAT
 from tests import forking, tiny_encoder
 
 REPOSITORY = Path(__file__).parents[1]
@@ -32,7 +33,10 @@ COLOURS = {"blue": (40, 40, 200), "green": (40, 200, 40), "red": (200, 40, 40)}
 SETTINGS = {
     "data.test_domains": "south",
     "data.image_size": 8,
+    "data.crop_area": 0.7,
+    "data.flip": True,
     "data.colour_jitter": 0.1,
+    "data.greyscale": 0.1,
     "model.backbone": "mnist",
     "model.weights": "none",
     "model.dropout": 0.1,
@@ -42,6 +46,7 @@ SETTINGS = {
     "train.batch_size": 3,  # so cells are often absent, and four devices need padding
     "train.learning_rate": 1e-3,
     "train.microbatch": 4,
+    "train.average": "none",
 }
 TINY = {"model.backbone": str(REPOSITORY / "tests/tiny_encoder.py")}
 PLAIN = TINY | {"data.colour_jitter": 0.0, "data.greyscale": 0.0, "model.dropout": 0.0}  # the quickest to compile
@@ -180,6 +185,13 @@ def untimed_records(workdir):
         {key: value for key, value in line.items() if key not in ("step_time", "input_wait")}
         for line in records.read(workdir)
     ]
+
+
+def amend_identity(workdir, change):
+    """Rewrites `config.json` as a run with `change(content)` would have written it."""
+    content = FORMAT.read(workdir / "config.json")
+    change(content)
+    FORMAT.write(workdir / "config.json", content)
 
 
 def contents(folder):

@@ -7,6 +7,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from con2em_jax.base.errors import unknown_name
+from con2em_jax.config.own_photos import LATEST_READING, OWN_PHOTO_DEFAULTS
 from con2em_jax.config.setting import FRACTION, Setting, above, at_least, between
 
 SETTINGS = {
@@ -24,7 +25,7 @@ SETTINGS = {
     "data.given_split": Setting(False),
     "data.holdout": Setting(0.2, between(0.01, 0.9)),
     "data.pixel_range": Setting(""),
-    "data.reading": Setting(2, between(1, 2)),
+    "data.reading": Setting(2, between(1, LATEST_READING)),
     "data.shrink_benchmark": Setting(False),
     "data.image_size": Setting(224, at_least(8)),
     "data.inputs": Setting("imagenet"),
@@ -111,8 +112,11 @@ def selects_last(settings: Mapping[str, Any]) -> bool:
 
 
 def default_config() -> ConfigDict:
-    """The protocol's settings for photos. Amend them, then call `set_method`."""
-    return unflatten(defaults(SETTINGS))
+    """The settings for photos. Amend them, then call `set_method`.
+
+    Those whose default depends on the data are None here. They are filled in when the config is loaded or trained.
+    """
+    return unflatten(defaults(SETTINGS) | dict.fromkeys(OWN_PHOTO_DEFAULTS))
 
 
 def defaults(declared: Mapping[str, Setting]) -> dict[str, Any]:

@@ -18,6 +18,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from con2em_jax.base import files
+
 PACKAGE = "_con2em_beside_"  # and a hash
 # A plain import of these never means a neighbour. `from . import random` does.
 LIBRARIES = sys.stdlib_module_names | {"con2em_jax", "jax", "flax", "optax", "numpy", "scipy", "ml_collections", "PIL"}
@@ -41,6 +43,15 @@ class Sources(NamedTuple):
         """Of the contents. Neither the folder nor the file's own name is part of it."""
         text = repr((self.content, self.neighbours)).encode() if self.neighbours else self.content
         return hashlib.sha256(text).hexdigest()[:32]
+
+    def copy_to(self, folder: Path) -> Path:
+        """Writes the file and its neighbours into a subfolder named after their contents. Returns the file's copy."""
+        place = folder / self.digest
+        for name, content in (*self.neighbours, (self.path.name, self.content)):
+            with files.writing_to(folder):
+                (place / name).parent.mkdir(parents=True, exist_ok=True)
+            files.write_atomically(place / name, content)
+        return place / self.path.name
 
 
 class _Import(NamedTuple):

@@ -3,13 +3,16 @@
 import contextlib
 import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from ml_collections import ConfigDict
 
 from con2em_jax.base import files
 from con2em_jax.base.errors import UserError, unknown_name
 from con2em_jax.config.defaults import SETTINGS
+from con2em_jax.config.own_photos import LATEST_READING, OWN_DATA
 from con2em_jax.data.images.crops import Augmentation, Cropper
 from con2em_jax.data.images.own_augmentation import OwnAugmentation
 from con2em_jax.data.images.randaugment import RandAugment
@@ -20,7 +23,7 @@ from con2em_jax.data.sources.catalog import BENCHMARKS, DATASETS, OOD_TEST, offi
 def check_data_settings(data: ConfigDict) -> None:
     if data.name not in DATASETS:
         raise unknown_name("data.name", data.name, DATASETS)
-    if data.name in ("folder", "site") and not data.root:
+    if data.name in OWN_DATA and not data.root:
         raise UserError("data.root is not set. Add --config.data.root=FOLDER_OR_MANIFEST.")
     if data.shrink_benchmark and data.name not in BENCHMARKS:
         raise UserError("data.shrink_benchmark is for the benchmarks. Other large photos are always shrunk.")
@@ -44,6 +47,11 @@ def _check_official(data: ConfigDict) -> None:
             raise UserError(f"{DATASETS[data.name]} has an official split. Leave data.{key} at {value!r}.")
 
 
+def has_latest_rules(data: ConfigDict) -> bool:
+    """Whether these are a user's own photos, in a run that began under today's rules for reading and splitting them."""
+    return data.name in OWN_DATA and data.reading == LATEST_READING
+
+
 def cache_folder(cache_dir: str = "") -> Path:
     """Where prepared data and features are kept, for this `data.cache_dir`."""
     return Path(cache_dir) if cache_dir else files.cache_home() / "data"
@@ -56,20 +64,22 @@ def cropper_of(data: ConfigDict) -> Cropper:
         augmentations.append(RandAugment(data.randaugment, data.randaugment_magnitude))
     if data.augmentation:
         augmentations.append(OwnAugmentation(data.augmentation))
-    return Cropper(data.image_size, data.crop_area, data.flip, augmentations)
+    return Cropper(data.image_size, data.crop_area, data.flip, augmentations, follows_shape=has_latest_rules(data))
 
 
-def reading_of(data: ConfigDict) -> Reading:
-    """How these settings turn files into pictures."""
+def reading_of(data: ConfigDict, described: Mapping[str, Any] | None = None) -> Reading:
+    """How these settings turn files into pictures, with the scales of the data that `Dataset.describe` described."""
     is_benchmark = data.name in BENCHMARKS
     side = 0 if is_benchmark and not data.shrink_benchmark else stored_side(data.image_size)
     if data.reading > 1 and not is_benchmark:
-        return Reading(Convention.VIEWER, side, _parse_range(data.pixel_range) if data.pixel_range else None)
+        pixel_range = _parse_range(data.pixel_range) if data.pixel_range else None
+        reading = Reading(Convention.VIEWER, side, pixel_range, takes_first_frame=not has_latest_rules(data))
+        return reading.with_scales((described or {}).get("scales", ()))
     if data.shrink_benchmark and data.reading == 1:
         raise UserError("A run from release 0.1 keeps its pixels. Use data.shrink_benchmark in a new --workdir.")
     if data.pixel_range:
         raise UserError("A benchmark, and a run from release 0.1, have a fixed scale. Leave data.pixel_range empty.")
-    return Reading(Convention.RELEASE_0_1 if data.reading == 1 else Convention.DOMAINBED, side)
+    return Reading(Convention.RELEASE_0_1 if data.reading == 1 else Convention.DOMAINBED, side, takes_first_frame=True)
 
 
 def _parse_range(text: str) -> tuple[float, float]:

@@ -1,5 +1,6 @@
 """Scores a restored model afresh: on its run's own task, or on the labelled images of a new site."""
 
+import contextlib
 import dataclasses
 import json
 from collections.abc import Sequence
@@ -9,10 +10,12 @@ from typing import Any
 from con2em_jax.base.errors import UserError
 from con2em_jax.base.files import PathLike, absolute, local
 from con2em_jax.config.defaults import SETTINGS
+from con2em_jax.config.own_photos import OWN_DATA
 from con2em_jax.data.checks.findings import check_new_sites, left_out
 from con2em_jax.data.checks.listing import introduce, warn_of
+from con2em_jax.data.images.reading import stored_side
 from con2em_jax.data.pipeline.prepare import Cache
-from con2em_jax.data.pipeline.splits import Part, Splits, unsplit
+from con2em_jax.data.pipeline.splits import Part, Splits, unsplit, without_seen
 from con2em_jax.data.sources.locate import find_sites
 from con2em_jax.data.sources.options import Options, parse_columns, parse_layout
 from con2em_jax.data.task import Task
@@ -134,13 +137,30 @@ def _new_sites(model: Model, identity: Identity | Origin, path: PathLike, option
         options = Options(reading=data.reading)
     collection = find_sites(absolute(path), model.classes, options)
     introduce(collection)
-    sites = unsplit(dataclasses.replace(Cache.of(data), reading=model.reading).prepare(collection), model.classes)
+    # A benchmark's model shrinks no photo, but a lossless copy of a whole one would be ten times its file.
+    side = model.reading.shrink_side or stored_side(model.network.image_size)
+    reading = dataclasses.replace(model.reading.for_new_pictures(), shrink_side=side)
+    sites = unsplit(dataclasses.replace(Cache.of(data), reading=reading).prepare(collection), model.classes)
     if isinstance(identity, Origin) and identity.adapted:
         digests = {digest for own in sites.dataset.digests for digest in own}
         if taught := digests.intersection(identity.adapted["labelled"]):
             console.warn(f"the model was given the labels of {len(taught):,} of these pictures, which flatters it.")
-    own = Task.cached(data, identity.config.trial, identity.data) if identity.data else None
-    if own is None:
-        console.note("The run's prepared data is not at hand, so the new images are not checked for leaks from it.")
-    warn_of(check_new_sites(sites, own.splits if own else None) + left_out(collection.account))
+    run = _training_splits(identity)
+    if run is None:
+        console.note("The run's data is not at hand, so the new images are not checked for copies of it.")
+    else:
+        sites = without_seen(sites, run)
+    warn_of(check_new_sites(sites, run) + left_out(collection.account))
     return sites
+
+
+def _training_splits(identity: Identity | Origin) -> Splits | None:
+    """From the cache. A user's own files are read again if it has lost them."""
+    if not identity.data:
+        return None
+    stored = identity.config.data, identity.config.trial, identity.data
+    task = Task.cached(*stored)
+    if task is None and identity.config.data.name in OWN_DATA:
+        with contextlib.suppress(UserError):  # they have moved or changed
+            task = Task.find_again(*stored)
+    return task.splits if task else None

@@ -11,6 +11,7 @@ import numpy as np
 
 from con2em_jax.data.pipeline.batches import evaluation_batch, read_ahead
 from con2em_jax.data.pipeline.pictures import Pictures
+from con2em_jax.data.pipeline.repeats import is_named
 from con2em_jax.data.pipeline.splits import Part, Splits
 from con2em_jax.inference.predictor import PADDING, Predictor
 from con2em_jax.runtime import console
@@ -141,5 +142,5 @@ def score(
     with np.errstate(invalid="ignore"):  # the loop looks for a loss that is not finite
         losses = np.logaddexp.reduce(logits[known], axis=1) - logits[known, labels[known]]
     images, correct = Counter(groups), Counter(itertools.compress(groups, logits.argmax(axis=1) == labels))
-    by_group = tuple(Group(name, images[name], correct[name]) for name in sorted(images) if name)
+    by_group = tuple(Group(name, images[name], correct[name]) for name in sorted(images) if is_named(name))
     return Score(confusion, float(losses.sum(dtype=float) / max(known.sum(), 1)), logits, sample, by_group)

@@ -1,6 +1,5 @@
 """A model from one step of a run."""
 
-import contextlib
 import os
 from pathlib import Path
 
@@ -14,21 +13,20 @@ from con2em_jax.encoders.catalog import find_encoder
 from con2em_jax.inference.model import Model
 from con2em_jax.inference.network import Network, Picture
 from con2em_jax.inference.predictor import Head
-from con2em_jax.methods import revision_of
 from con2em_jax.runtime import console
-from con2em_jax.storage import combinations, records, spares
+from con2em_jax.storage import combinations, records, results
 from con2em_jax.storage.checkpoints import PREDICTOR, Checkpoints
+from con2em_jax.storage.code import encoder_hash
 from con2em_jax.storage.damage import DamagedError
 from con2em_jax.storage.identity import Identity
-from con2em_jax.storage.layout import CONFIG, DIVERGED, DONE, DROPPED, RECORDS
+from con2em_jax.storage.layout import CODE, DIVERGED, DONE, DROPPED, RECORDS
 
 
 def visit(workdir: Path) -> Identity:
     """A run's identity, for use on this machine, which may not have the run's cache."""
-    with contextlib.suppress(DamagedError):  # of the spare copies themselves, which a model does without
-        for name in sorted(spares.of_damaged(workdir).keys() & {CONFIG, RECORDS}):
-            console.warn(str(DamagedError(f"{workdir / name} is damaged, or was edited.")))
     identity = Identity.read(workdir)
+    if RECORDS in results.damaged(workdir):
+        raise DamagedError(f"{workdir / RECORDS} is cut short or damaged, so the selected step is not known.")
     if combinations.is_combination(workdir):
         combinations.offered(workdir)  # raises for a later format
     if not Path(identity.config.data.cache_dir).is_dir():
@@ -52,15 +50,31 @@ def load_run(
     encoder = find_encoder(backbone_name, config.model.dtype, data.image_size, data.inputs, config.model.description)
     head = Head.of(method_name, config.train.batch_size) if identity.own_predictor else Head()
     if own_files := [os.fspath(name) for name in (backbone, method) if name and user_code.is_file(os.fspath(name))]:
-        if method or not user_code.is_file(method_name):  # one hash covers both files
-            identity.check_code(method_name, revision_of(method_name), backbone_name)
+        _check_code(workdir, identity, method_name if method and user_code.is_file(method_name) else "", backbone_name)
         with user_code.blaming(Path(own_files[0])):  # a file that doesn't fit the weights fails here
             blank = Picture(np.zeros((data.image_size, data.image_size, 3), np.uint8), "")
             Network(encoder, head, variables, microbatch=config.train.microbatch).logits([blank])
 
     cache = cache_folder(data.cache_dir) if config.model.frozen else None
     network = Network(encoder, head, variables, cache, config.train.microbatch)
-    return Model(identity.classes, step, network, identity.temperature, reading_of(data))
+    return Model(identity.classes, step, network, identity.temperature, reading_of(data, identity.data))
+
+
+def _check_code(workdir: Path, identity: Identity, method: str, backbone: str) -> None:
+    """Other code would give other answers from the same weights. `method` is empty unless it is the user's file."""
+    if method:
+        changed = identity.changed_code(method, 0, backbone)
+    elif identity.encoder_sha256:
+        changed = "" if encoder_hash(backbone) == identity.encoder_sha256 else backbone
+    else:  # before format version 3, one hash covered both, and each of our methods was at its first revision
+        name = identity.config.method.name
+        changed = "" if user_code.is_file(name) else identity.changed_code(name, 1, backbone)
+    if not changed:
+        return
+    cause = f"the code of {changed} has changed since this run began."
+    if (workdir / CODE).is_dir():
+        raise UserError(f"Cannot use {workdir}: {cause} Name the run's copy instead, which is in {workdir / CODE}.")
+    console.warn(cause)  # a run before format version 3 kept no copy, and refusing would make its weights useless
 
 
 def _selected_step(workdir: Path, eval_every: int, planned_steps: int) -> int:

@@ -101,12 +101,13 @@ class Model:
         return logits / self.temperature
 
     def load(self, image: PathLike | Image.Image) -> Picture:
+        reading = self.reading.for_new_pictures()
         try:
             if isinstance(image, Image.Image):
-                loaded = decoding.load(image, self.reading)
+                loaded = decoding.load(image, reading)
             else:
                 with open_file(Path(image)) as file:
-                    loaded = decoding.load(file, self.reading)
+                    loaded = decoding.load(file, reading)
         except MissingExtraError as error:
             raise MissingExtraError(f"Cannot read {_name(image)}. {error}") from error
         except Exception as error:

@@ -65,7 +65,7 @@ def _reason_to_train(settings: Mapping[str, Any], folder: Path) -> str:
     load_config(QUICK, settings)  # raises for a misspelt one
     if others := sorted(settings.keys() - _SOLVED_SETTINGS):
         return f"{others[0]} is a trainer's setting"
-    if (folder / layout.CONFIG).exists() or (folder / layout.FOLDS).exists() or (folder / layout.SPARES).exists():
+    if any((folder / name).exists() for name in (layout.CONFIG, layout.FOLDS, layout.CHECKPOINTS)):
         return f"{folder} holds a trained model"
     if settings.get("model.backbone") == "dinov2_small" and "model.weights" not in settings:
         return "its encoder was named"

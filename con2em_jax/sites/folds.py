@@ -10,7 +10,6 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from con2em_jax.base import files
-from con2em_jax.base.errors import UserError
 from con2em_jax.base.text import slug
 from con2em_jax.data.pipeline.splits import Part
 from con2em_jax.data.task import Task
@@ -20,7 +19,7 @@ from con2em_jax.inference.network import Network
 from con2em_jax.runtime import console
 from con2em_jax.runtime.threads import count_workers
 from con2em_jax.sites.answers import Answers
-from con2em_jax.storage import layout, spares
+from con2em_jax.storage import layout
 from con2em_jax.storage.damage import set_aside
 from con2em_jax.storage.identity import Identity
 from con2em_jax.storage.workdir import Workdir
@@ -41,7 +40,8 @@ class Fold:
     def mend(self) -> bool:
         """Does what takes no training. Returns whether the fold is then finished and whole."""
         self._workdir.mend()
-        return self._has_identity() and not self._workdir.find_damage() and self._stored_logits() is not None
+        is_sound = self._workdir.has_identity() and not self._workdir.find_damage()
+        return is_sound and self._stored_logits() is not None
 
     def answers(self, inputs: Inputs) -> Answers:
         self._workdir.mend()
@@ -55,7 +55,6 @@ class Fold:
             logits = self._score(labels, inputs)
             np.savez_compressed(content := io.BytesIO(), logits=logits)
             files.write_atomically(self._path / layout.ANSWERS, content.getvalue())
-            spares.keep(self._path, [layout.ANSWERS])
         self._workdir.cut_down("records")
         return Answers(logits, labels)
 
@@ -77,19 +76,12 @@ class Fold:
             return stored["logits"]
         return None
 
-    def _has_identity(self) -> bool:
-        try:
-            Identity.read(self._path)
-        except UserError:
-            return False
-        return True
-
     def _set_aside_if_lost(self) -> None:
         """A fold without its config.json, or with neither answers nor weights, can only be trained again."""
         has_dropped_weights = (self._path / layout.DROPPED).exists()
         if not (has_dropped_weights or self._workdir.checkpoints.steps()):
             return
-        if not self._has_identity():
+        if not self._workdir.has_identity():
             lost = layout.CONFIG
         elif has_dropped_weights and self._stored_logits() is None:
             lost = layout.ANSWERS

@@ -21,14 +21,14 @@ from con2em_jax.sites.estimate import estimate
 from con2em_jax.sites.evidence import Evidence, findings_of
 from con2em_jax.sites.folds import Fold
 from con2em_jax.sites.verdict import verdict
-from con2em_jax.storage import estimates, layout, spares
+from con2em_jax.storage import estimates, layout
 from con2em_jax.storage.damage import DamagedError, set_aside
-from con2em_jax.storage.identity import Identity, config_differences, data_differences, stored_config, stored_reading
+from con2em_jax.storage.identity import Identity, config_differences, data_differences, stored_config
 from con2em_jax.storage.workdir import Workdir
-from con2em_jax.training.configure import validate
+from con2em_jax.training.configure import earlier_defaults, validate
 from con2em_jax.training.inputs import Inputs
 from con2em_jax.training.requirements import check_method, warn_of_idleness
-from con2em_jax.training.run import Training, introduce
+from con2em_jax.training.run import Training, check_same_code, introduce
 
 
 def fit(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
@@ -37,9 +37,9 @@ def fit(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
     The model's probabilities are calibrated on the held-out domains, and `report.html` shows the evidence.
     """
     config = started(config)
-    home = Workdir(files.local(workdir), beside=(layout.FOLDS, *spares.OF_FIT))
+    home = Workdir(files.local(workdir), beside=(layout.FOLDS, layout.ESTIMATE, layout.REPORT, layout.SUSPECTS))
     home.mend()
-    config.data.reading = stored_reading(home.path) or config.data.reading
+    config.update_from_flattened_dict(earlier_defaults(config, stored_config(home.path)))
     config.model.description = description_for(config.model, stored_config(home.path))
     if config.data.name == "folder" and is_one_site(config.data):
         console.note(f"{printable(config.data.root)} names no sites, so its images are taken as one site's.")
@@ -76,6 +76,7 @@ def _checked_task(config: ConfigDict, home: Workdir, stored: Identity | None) ->
     """All that can be refused is refused here, so that no fold fails after an hour."""
     if stored:
         home.refuse(config_differences(stored.config, config, max(home.checkpoints.steps(), default=0)))
+        check_same_code(stored, config, home)
     task = Task.find(config.data, config.trial)
     for sources in {task.num_sources, max(1, task.num_sources - 1)}:
         check_method(config, sources)
@@ -95,7 +96,6 @@ def _stored_estimate(config: ConfigDict, task: Task, home: Path) -> dict[str, An
     try:
         found = estimates.read(home, config.train.steps)
     except DamagedError as error:
-        spares.release(home, spares.OF_FIT)
         console.warn(f"{error.cause} It is set aside as {set_aside(home / layout.ESTIMATE).name}, and made again.")
         return {}
     if not found or not (home / layout.REPORT).exists():
@@ -127,11 +127,9 @@ def _estimate(config: ConfigDict, task: Task, home: Workdir, inputs: Inputs) -> 
     report = page.render(name, evidence, found)
 
     home.reopen()  # a finished model gets its calibration and summary anew
-    spares.release(home.path, spares.OF_FIT)
     files.write_atomically(home.path / layout.REPORT, report)
     files.write_atomically(home.path / layout.SUSPECTS, evidence.suspects_csv())
     estimates.write(home.path, config.train.steps, found)
-    spares.keep(home.path, spares.OF_FIT)
     return found
 
 

@@ -74,6 +74,13 @@ class Checkpoints:
         if _is_version_1(progress):
             self.restore(step, items)
 
+    def newest_progress(self) -> dict[str, Any]:
+        """That of the newest checkpoint in which it is sound. Empty if there is none."""
+        for step in reversed(self.steps()):
+            with contextlib.suppress(DamagedError), _blaming(self.folder / str(step)):
+                return _checked_progress(self.folder / str(step), items=())
+        return {}
+
     def checksum(self, step: int) -> int:
         """Tells one saving from another, without reading the weights."""
         return zlib.crc32((self.folder / str(step) / _PROGRESS).read_bytes())

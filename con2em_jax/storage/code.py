@@ -19,7 +19,7 @@ from typing import Any
 from con2em_jax.config import neighbours
 from con2em_jax.config.user_code import is_file
 
-OF_TEXT = "text:"  # marks a hash of version 1 that covers a user's file. It compares only with its own kind.
+OF_TEXT = "text:"  # marks a hash of version 1 that has no form of today. It compares only with its own kind.
 _IMPORT = re.compile(rb"^from con2em_jax\.(methods|con2em)\b\.?(\w*) import (\w+)", re.MULTILINE)
 
 
@@ -46,6 +46,10 @@ def augmentation_hash(file: str, alone: bool = False) -> str | None:
     return hashlib.sha256(json.dumps(meaning(file, alone)).encode()).hexdigest() if file else None
 
 
+def encoder_hash(backbone: str) -> str | None:
+    return augmentation_hash(backbone) if is_file(backbone) else None
+
+
 def is_same_code(stored: str, method: str, revision: int, backbone: str) -> bool:
     if stored.startswith(OF_TEXT):
         return (is_file(method) or revision == 1) and stored == OF_TEXT + _text_hash(method, backbone)
@@ -60,7 +64,7 @@ def from_version_1(stored: str, method: str, backbone: str) -> str:
     """Today's form of a stored hash. It opens none of the user's files."""
     if is_file(method) or is_file(backbone):
         return OF_TEXT + stored
-    return _released_hashes(method).get(stored, stored)
+    return _released_hashes(method).get(stored, OF_TEXT + stored)
 
 
 def _neighbours_meaning(text: bytes) -> Any:

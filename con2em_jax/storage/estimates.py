@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from con2em_jax.base import files
+from con2em_jax.storage import seals
 from con2em_jax.storage.damage import DamagedError
 from con2em_jax.storage.layout import ESTIMATE
 
 
 def write(workdir: Path, steps: int, estimate: dict[str, Any]) -> None:
-    files.write_atomically(workdir / ESTIMATE, json.dumps({"steps": steps, **estimate}, indent=2) + "\n")
+    files.write_atomically(workdir / ESTIMATE, json.dumps(seals.sealed({"steps": steps, **estimate}), indent=2) + "\n")
 
 
 def read(workdir: Path, steps: int) -> dict[str, Any]:
@@ -20,6 +21,8 @@ def read(workdir: Path, steps: int) -> dict[str, Any]:
         return {}
     try:
         estimate = json.loads(path.read_bytes())
+        if seals.SEAL in estimate:  # which it is since format version 3
+            estimate = seals.unsealed(estimate)
         temperature(estimate)  # raises if it is not there
         return estimate if estimate.pop("steps") == steps else {}
     except (OSError, ValueError, LookupError, TypeError) as error:

@@ -8,8 +8,13 @@ from typing import Any
 
 from con2em_jax.base import files
 from con2em_jax.base.errors import UserError
+from con2em_jax.storage import seals
 
 Content = dict[str, Any]
+
+
+class LaterFormatError(UserError):
+    """A later release has written the file, so it must not be taken for damaged and replaced."""
 
 
 @dataclass(frozen=True)
@@ -19,10 +24,12 @@ class Format:
     Attributes:
       upgrades: `(content, folder) → content` from version 1 to 2, from 2 to 3, and so on. They work in memory, and
         leave the folder as it is.
+      sealed_since: the first version whose file carries a checksum of itself, if any does.
     """
 
     name: str
     upgrades: tuple[Callable[[Content, Path], Content], ...] = ()
+    sealed_since: int | None = None
 
     @property
     def version(self) -> int:
@@ -32,19 +39,29 @@ class Format:
         return {"format": self.name, "format_version": self.version, **content}
 
     def write(self, path: Path, content: Mapping[str, Any]) -> None:
-        files.write_atomically(path, json.dumps(self.stamp(content), indent=2) + "\n")
+        files.write_atomically(path, self.text(content))
+
+    def text(self, content: Mapping[str, Any]) -> str:
+        """What `write` writes."""
+        stamped = self.stamp(content)
+        return json.dumps(seals.sealed(stamped) if self.sealed_since else stamped, indent=2) + "\n"
 
     def read(self, path: Path) -> Content | None:
-        """The content as the current version has it, or None if the file is of another format."""
+        """The content as the current version has it, or None if the file is of another format.
+
+        Raises a `ValueError` if the file is damaged.
+        """
         content = json.loads(path.read_bytes())
         if not isinstance(content, dict) or content.get("format") != self.name:
             return None
         version = content.get("format_version", 0)
         if version not in range(1, self.version + 1):
-            raise UserError(
+            raise LaterFormatError(
                 f"{path.parent} has format version {version!r}, and this release reads up to version {self.version}."
                 " Upgrade con2em-jax."
             )
+        if seals.SEAL in content or (self.sealed_since and version >= self.sealed_since):
+            content = seals.unsealed(content)
         for upgrade in self.upgrades[version - 1 :]:
             content = upgrade(content, path.parent)
         return content

@@ -12,7 +12,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 import con2em_jax
-from con2em_jax.base.errors import UserError
+from con2em_jax.base.errors import UserError, first_line
 from con2em_jax.config import user_code
 from con2em_jax.config.defaults import (
     CODE_SETTINGS,
@@ -24,8 +24,7 @@ from con2em_jax.config.defaults import (
     is_length_fixed,
     unflatten,
 )
-from con2em_jax.runtime import console
-from con2em_jax.storage import code, estimates
+from con2em_jax.storage import code, estimates, spare_copies
 from con2em_jax.storage.formats import Content, Format
 from con2em_jax.storage.layout import CHECKPOINTS, CONFIG, ESTIMATE, FOLDS, RECORDS, SUMMARY
 
@@ -55,7 +54,14 @@ def _fitted_temperature(workdir: Path, steps: int) -> float | None:
     return None if (workdir / FOLDS).exists() else 1.0
 
 
-FORMAT = Format("con2em-workdir", (_from_version_1,))
+def _from_version_2(content: Content, workdir: Path) -> Content:
+    """Version 2 had no checksum, but a spare copy to compare with."""
+    if spare_copies.copy_of(workdir, CONFIG) not in (None, (workdir / CONFIG).read_bytes()):
+        raise ValueError("it differs from its spare copy")
+    return content
+
+
+FORMAT = Format("con2em-workdir", (_from_version_1, _from_version_2), sealed_since=3)
 
 
 @dataclass(frozen=True)
@@ -69,20 +75,18 @@ class Identity:
     method_sha256: str  # see `code`
     own_predictor: bool  # whether predicting takes the method's code
     augmentation_sha256: str | None = None  # of the user's file. It is apart, since a model is restored without that
+    encoder_sha256: str | None = None  # of the user's file alone, so that runs of different methods can be compared
 
-    def check_code(self, method: str, revision: int, backbone: str) -> str:
-        """Warns unless this is the code that the run began with. Returns the hash for the run to keep."""
+    def changed_code(self, method: str, revision: int, backbone: str) -> str:
+        """Names this method and encoder, unless they are the code that the run began with."""
         if code.is_same_code(self.method_sha256, method, revision, backbone):
-            return code.code_hash(method, revision, backbone)
-        names = [method, backbone] if user_code.is_file(backbone) else [method]
-        console.warn(f"the code of {' or '.join(names)} has changed since this run began.")
-        return self.method_sha256
+            return ""
+        return " or ".join([method, backbone] if user_code.is_file(backbone) else [method])
 
-    def check_augmentation(self, file: str) -> str | None:
-        """Likewise."""
-        if not code.is_same_augmentation(self.augmentation_sha256, file):
-            console.warn(f"the code of {file} has changed since this run began.")
-        return self.augmentation_sha256
+    @property
+    def knows_code_by_text(self) -> bool:
+        """Whether even a new comment counts as a change, as in format version 1."""
+        return self.method_sha256.startswith(code.OF_TEXT)
 
     def write(self, workdir: Path) -> None:
         versions = {"con2em-jax": con2em_jax.__version__, "python": platform.python_version()}
@@ -96,6 +100,7 @@ class Identity:
             "method_sha256": self.method_sha256,
             "own_predictor": self.own_predictor,
             "augmentation_sha256": self.augmentation_sha256,
+            "encoder_sha256": self.encoder_sha256,
             "versions": versions | {name: importlib.metadata.version(name) for name in _LIBRARIES},
         }
         FORMAT.write(workdir / CONFIG, content)
@@ -118,9 +123,13 @@ class Identity:
                 method_sha256=content["method_sha256"],
                 own_predictor=content.get("own_predictor", False),
                 augmentation_sha256=content.get("augmentation_sha256"),
+                encoder_sha256=content.get("encoder_sha256"),
             )
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise UserError(f"Cannot read {path}: {error!r}. Restore it, or choose another --workdir.") from error
+            raise UserError(
+                f"{path} is damaged or was edited ({first_line(error)}). The same `con2em train` or `con2em fit` puts it"
+                " back from a checkpoint. Failing that, restore it from a copy, or choose another --workdir."
+            ) from error
 
 
 def stored_settings(content: Content) -> dict[str, Any]:
@@ -130,18 +139,13 @@ def stored_settings(content: Content) -> dict[str, Any]:
 
 
 def stored_config(folder: Path) -> ConfigDict | None:
-    """That of a run that has begun: in `folder`, or in the fit or the sweep there."""
-    for pattern in (CONFIG, f"{FOLDS}/*/{CONFIG}", f"*/*/*/trial*/{CONFIG}"):
+    """That of a run that has begun: in `folder`, in the fit there, or among a sweep's jobs on one data set."""
+    for pattern in (CONFIG, f"{FOLDS}/*/{CONFIG}", f"*/*/trial*/{CONFIG}"):
         for path in folder.glob(pattern):
             with contextlib.suppress(UserError):  # whoever opens that run will say what is wrong with it
                 if (path.parent / RECORDS).exists() or any(path.parent.glob(f"{CHECKPOINTS}/*")):
                     return Identity.read(path.parent).config
     return None
-
-
-def stored_reading(folder: Path) -> int | None:
-    """The `data.reading` of the run, the fit or the sweep in `folder`, which it keeps whatever the default becomes."""
-    return stored.data.reading if (stored := stored_config(folder)) else None
 
 
 def _checked(settings: Mapping[str, Any]) -> ConfigDict:

@@ -6,7 +6,7 @@ SUMMARY = "summary.json"
 CONFUSION = "confusion.npz"
 FEATURES = "features.npz"
 CHECKPOINTS = "checkpoints"
-SPARES = "spare-copies.zip"
+CODE = "code"  # copies of the user's files
 LOCK = ".lock"
 
 # What `fit` adds.

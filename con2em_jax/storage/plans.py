@@ -8,7 +8,6 @@ from con2em_jax.storage.formats import Format
 NAME = "sweep.json"
 FORMAT = Format("con2em-sweep")  # covers the sweep folder's layout too
 JOBS = "*/*/*/trial*"  # the pattern of the jobs' work directories
-CODE = "code"  # holds copies of the user's files
 
 
 def write(folder: Path, jobs: Sequence[str]) -> None:

@@ -6,22 +6,25 @@ run is killed, the records up to the newest checkpoint are true, and the step th
 
 import contextlib
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from con2em_jax.base import files
 from con2em_jax.base.errors import DivergedError, UserError, indented
+from con2em_jax.config import neighbours, user_code
 from con2em_jax.runtime import console, locks
-from con2em_jax.storage import details, records, spares
+from con2em_jax.storage import details, records, results, spare_copies
 from con2em_jax.storage.checkpoints import PREDICTOR, TRAINING, Checkpoints
 from con2em_jax.storage.damage import UNUSED, DamagedError, set_aside
-from con2em_jax.storage.identity import Identity
-from con2em_jax.storage.layout import CONFIG, DIVERGED, DONE, DROPPED, ESTIMATE, LOCK, RECORDS, SPARES, SUMMARY
+from con2em_jax.storage.formats import LaterFormatError
+from con2em_jax.storage.identity import FORMAT, Identity
+from con2em_jax.storage.layout import ANSWERS, CODE, CONFIG, DIVERGED, DONE, DROPPED, LOCK, RECORDS, SUMMARY
 
 KEEP = ("all", "model", "records")  # what a run that has ended can be cut down to
 # What may be in a directory that holds no run: a scheduler's early logs, and what is left of a run that was set aside.
-_HARMLESS = ("*.log", "*.out", "*.err", f"*{files.PARTIAL}", f"*{UNUSED}*", SPARES)
+_HARMLESS = ("*.log", "*.out", "*.err", f"*{files.PARTIAL}", f"*{UNUSED}*", spare_copies.NAME)
+_OF_ENDED_RUN = (*results.NAMES, DONE, ANSWERS, DROPPED)
 
 
 class Resumed(NamedTuple):
@@ -63,23 +66,30 @@ class Workdir:
         return locks.is_held(self.path / LOCK)
 
     def mend(self) -> None:
-        """Puts back the small files that are lost or damaged, from their spare copies."""
-        if not (self.path / SPARES).is_file():
+        """Puts back a lost or damaged `config.json` from the newest checkpoint that has it."""
+        if (self.path / spare_copies.NAME).is_file():
+            self._retire_spare_copies()
+        if self.has_identity() or not (copy := self.checkpoints.newest_progress().get("identity")):
             return
         with self._locked():
-            try:
-                copies = spares.of_damaged(self.path)
-            except DamagedError as error:
-                self._renew_spares(error)
-                return
-            for name, content in copies.items():
-                path = self.path / name
-                if path.exists():
-                    fault = f"was damaged or edited, and is set aside as {set_aside(path).name}"
-                else:
-                    fault = "was missing"
-                files.write_atomically(path, content)
-                console.warn(f"{path} {fault}. It is put back from its spare copy.")
+            path = self.path / CONFIG
+            fault = (
+                f"was damaged or edited, and is set aside as {set_aside(path).name}" if path.exists() else "was lost"
+            )
+            files.write_atomically(path, copy)
+            console.warn(f"{path} {fault}. It is put back from a checkpoint.")
+            if self._kept() == "all":
+                self.reopen()  # a fit may have calibrated the model since that checkpoint
+
+    def has_identity(self) -> bool:
+        """Whether `config.json` is there, and sound."""
+        try:
+            Identity.read(self.path)
+        except LaterFormatError:
+            raise
+        except UserError:
+            return False
+        return True
 
     def identity(self) -> Identity | None:
         """The run that the directory holds. One that ended before it saved anything binds nobody."""
@@ -87,9 +97,12 @@ class Workdir:
         return Identity.read(self.path) if begun else None
 
     def write_identity(self, identity: Identity) -> None:
-        spares.release(self.path, [CONFIG])
         identity.write(self.path)
-        spares.keep(self.path, [CONFIG])
+
+    def keep_code(self, named: Iterable[str]) -> None:
+        """Copies the user's files, and those that they import, so that there is a way back from an edit."""
+        for file in filter(user_code.is_file, named):
+            neighbours.read(files.absolute(file)).copy_to(self.path / CODE)
 
     def refuse(self, differences: list[str]) -> None:
         """Raises if there are any between the directory's run and the one asked for."""
@@ -110,6 +123,8 @@ class Workdir:
     def find_damage(self) -> str | None:
         """What is wrong with a run that has finished, in its records or in the weights that it should have kept."""
         train = Identity.read(self.path).config.train
+        if damaged := results.damaged(self.path):
+            return f"{self.path / damaged[0]} is missing or damaged, or differs from its checksum in {DONE}."
         if not self.outcome(train.steps):
             return f"{self.path / (SUMMARY if (self.path / DONE).exists() else DONE)} is missing or damaged."
         kept, written = self._kept(), records.salvage(self.path)
@@ -140,25 +155,25 @@ class Workdir:
 
     def start_over(self) -> None:
         """Sets aside whatever is left of a run that can't be resumed."""
-        left = [self.path / name for name in spares.OF_ENDED_RUN if (self.path / name).exists()]
+        left = [self.path / name for name in _OF_ENDED_RUN if (self.path / name).exists()]
         if self.checkpoints.steps():
             left.append(self.checkpoints.folder)
         if left:
             console.warn(f"{self.path} has no checkpoint to go on from, so its run starts again.")
-        spares.release(self.path, spares.OF_ENDED_RUN)
         for path in left:
             console.note(f"Set {path.name} aside as {set_aside(path).name}.")
 
     def reopen(self) -> None:
         """Makes a finished run one that has only to finish again."""
-        spares.release(self.path, spares.OF_RESULT)
         with files.writing_to(self.path):
             (self.path / DONE).unlink(missing_ok=True)
 
     def save(self, step: int, trees: Mapping[str, Any], progress: Mapping[str, Any]) -> None:
-        """A checkpoint has the records before it too, so that a damaged `results.jsonl` costs no training."""
+        """A checkpoint has `config.json` and the records before it too, so that damage to those costs no training."""
         self._check_present()
-        self.checkpoints.save(step, trees, {**progress, "records": [own for own in self.records if own["step"] < step]})
+        earlier = [record for record in self.records if record["step"] < step]
+        identity = (self.path / CONFIG).read_text(encoding="utf-8")
+        self.checkpoints.save(step, trees, {**progress, "records": earlier, "identity": identity})
 
     def add_record(self, record: records.Record, *found: details.Confusion | details.Sample) -> None:
         """The details wait in their step's checkpoint, until it is known which step is selected."""
@@ -193,8 +208,7 @@ class Workdir:
             if detail is not None:
                 details.write(self.path, detail)
         files.write_atomically(self.path / SUMMARY, json.dumps(summary, indent=2) + "\n")
-        files.write_atomically(self.path / DONE, "")
-        spares.keep(self.path, spares.OF_RESULT)
+        results.mark_done(self.path)
 
     def cut_down(self, keep: str) -> None:
         """Frees the space of a run that has ended: all but the selected "model", or all but the "records"."""
@@ -203,7 +217,6 @@ class Workdir:
         has_model = keep == "model" and (self.path / DONE).exists()
         selected = [records.select(records.read(self.path))["step"]] if has_model else []
         files.write_atomically(self.path / DROPPED, "model\n" if has_model else "records\n")
-        spares.keep(self.path, [DROPPED])
         with files.writing_to(self.path):
             self.checkpoints.keep_only(selected)
             for step in selected:
@@ -215,7 +228,8 @@ class Workdir:
     def _wind_back(self, step: int) -> Resumed:
         """Changes nothing unless the run can go on from `step`."""
         trees, progress = self.checkpoints.restore(step, [PREDICTOR, TRAINING])
-        written = records.salvage(self.path)
+        progress.pop("identity", None)
+        written = [] if RECORDS in results.damaged(self.path) else records.salvage(self.path)
         # A checkpoint of format version 1 has no records.
         earlier = progress.pop("records", [record for record in written if record["step"] < step])
         records.check_complete(self.path, earlier, Identity.read(self.path).config.train.eval_every, before=step)
@@ -245,17 +259,15 @@ class Workdir:
             with files.writing_to(self.path):
                 (self.path / name).unlink(missing_ok=True)
 
-    def _renew_spares(self, damage: DamagedError) -> None:
-        names: list[str] = []
-        if (self.path / CONFIG).exists():
-            Identity.read(self.path)  # raises unless it is worth a copy
-            names.append(CONFIG)
-        if (self.path / DONE).exists():
-            names += spares.OF_ENDED_RUN
-        if (self.path / ESTIMATE).exists():
-            names += spares.OF_FIT
-        console.warn(f"{damage.cause} It is set aside as {set_aside(self.path / SPARES).name}, and made again.")
-        spares.keep(self.path, names)
+    def _retire_spare_copies(self) -> None:
+        with self._locked():
+            for name in spare_copies.put_back(self.path):
+                console.warn(f"{self.path / name} was missing or damaged. It is put back from its spare copy.")
+            content = FORMAT.read(self.path / CONFIG) if self.has_identity() else None
+            with files.writing_to(self.path):
+                (self.path / spare_copies.NAME).unlink()
+            if content:
+                FORMAT.write(self.path / CONFIG, content | {"format_version": FORMAT.version})
 
     def _name(self, damage: str) -> None:
         if damage not in self._damage_named:

@@ -41,16 +41,7 @@ def files_of(jobs: Iterable[Settings]) -> list[str]:
 
 def keep(named: Iterable[str], folder: Path) -> Copies:
     """Copies the files into the sweep's folder."""
-    copies = {}
-    for file in named:
-        read = neighbours.read(files.absolute(file))
-        place = folder / plans.CODE / read.digest
-        for name, content in (*read.neighbours, (read.path.name, read.content)):
-            with files.writing_to(folder):
-                (place / name).parent.mkdir(parents=True, exist_ok=True)
-            files.write_atomically(place / name, content)
-        copies[file] = str(place / read.path.name)
-    return copies
+    return {file: str(neighbours.read(files.absolute(file)).copy_to(folder / layout.CODE)) for file in named}
 
 
 def sources(copies: Copies) -> dict[str, str]:
@@ -66,11 +57,11 @@ def as_kept(settings: Settings, copies: Copies) -> dict[str, Any]:
 def check_queued(named: Iterable[str], folder: Path) -> None:
     """For the files of jobs that an earlier command has queued or started. Raises if one has changed since."""
     for file in named:
-        earlier = [copy for copy in folder.glob(f"{plans.CODE}/*/*.py") if copy.name == Path(file).name]
+        earlier = [copy for copy in folder.glob(f"{layout.CODE}/*/*.py") if copy.name == Path(file).name]
         if earlier and not any(_means_the_same(copy, files.absolute(file)) for copy in earlier):
             raise UserError(
                 f"{file}{_or_neighbours([file])} has changed, and jobs of its earlier version are queued or running."
-                f" Restore it from {folder / plans.CODE}, cancel those jobs, or choose a new --workdir."
+                f" Restore it from {folder / layout.CODE}, cancel those jobs, or choose a new --workdir."
             )
 
 
@@ -89,7 +80,7 @@ def check_begun(named: Iterable[str], folder: Path) -> None:
         change = f"{' or '.join(own)}{others} has changed since {jobs[0]}{count} ran."
         if version.augmentation in own or not version.code_sha256.startswith(code.OF_TEXT):
             raise UserError(
-                f"{change} A sweep compares one version of the code. Restore that from {folder / plans.CODE}, delete"
+                f"{change} A sweep compares one version of the code. Restore that from {folder / layout.CODE}, delete"
                 " those jobs, or choose a new --workdir."
             )
         # Such a hash changes with a comment too, and those sweeps kept no copy to go back to.

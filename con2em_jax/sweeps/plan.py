@@ -1,5 +1,6 @@
 """From a sweep's blocks to its jobs."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from con2em_jax.data.sources.locate import find_domain_names
 from con2em_jax.methods import find_method
 from con2em_jax.reports.runs import read_run
 from con2em_jax.reports.selection import training_domain
+from con2em_jax.storage.identity import stored_config
 from con2em_jax.sweeps.definition import Block
 from con2em_jax.sweeps.search import draw_settings, searches
 from con2em_jax.training.configure import declaration, load_config, validate
@@ -48,13 +50,18 @@ class Candidate(NamedTuple):
     settings: Settings
 
 
-def plan(blocks: Sequence[Block]) -> list[Job]:
-    """All jobs, the defaults first. Raises a `UserError` for any that could not start."""
+def plan(blocks: Sequence[Block], folder: Path | None = None) -> list[Job]:
+    """All jobs, the defaults first. Raises a `UserError` for any that could not start.
+
+    New jobs get the reading of the data, and so the defaults, that earlier jobs in the sweep's `folder` had.
+    """
     jobs: dict[str, Job] = {}
     for block in blocks:
         _check_method_keys(block)
         for dataset, method in itertools.product(block.datasets, block.methods):
-            for job in _jobs(block, dataset, method):
+            earlier = stored_config(folder / _folder_name(dataset)) if folder else None
+            reading = {"data.reading": earlier.data.reading} if earlier else {}
+            for job in _jobs(dataclasses.replace(block, settings=block.settings | reading), dataset, method):
                 namesake = jobs.setdefault(job.name, job)
                 if namesake.settings != job.settings:
                     raise UserError(f"Two jobs with different settings would share {job.name}. Give a block a label.")
@@ -104,7 +111,7 @@ def _jobs(block: Block, dataset: str, method: str) -> Iterator[Job]:
     title = f"{Path(method).stem}-{block.label}" if block.label else Path(method).stem
     for targets in target_sets:
         held_out = [domains[index] for index in targets]
-        cell = "/".join([slug(Path(dataset).stem), slug(title), slug("+".join(held_out))])
+        cell = "/".join([_folder_name(dataset), slug(title), slug("+".join(held_out))])
         search: list[Job] = []
         for trial, candidates in enumerate(by_trial):
             for candidate in candidates:
@@ -118,6 +125,10 @@ def _jobs(block: Block, dataset: str, method: str) -> Iterator[Job]:
                 if trial == 0:
                     search.append(job)
                 yield job
+
+
+def _folder_name(dataset: str) -> str:
+    return slug(Path(dataset).stem)
 
 
 def _for_method(values: Mapping[str, Any], method: str) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from con2em_jax.encoders.catalog import encoder_of
 from con2em_jax.reports.tables import grouped
 from con2em_jax.runtime import console, locks
 from con2em_jax.storage import layout, plans
-from con2em_jax.storage.identity import Identity, data_differences, stored_reading
+from con2em_jax.storage.identity import Identity, data_differences
 from con2em_jax.storage.workdir import Workdir
 from con2em_jax.sweeps import outcomes, own_code, slurm
 from con2em_jax.sweeps.definition import load_sweep
@@ -46,10 +46,8 @@ class Sweep:
 
     @classmethod
     def open(cls, name: str, flags: Mapping[str, Any], settings: Mapping[str, str], folder: Path) -> "Sweep":
-        """The sweep of a file, as `load_sweep` takes it. New jobs read the data as the folder's earlier ones did."""
-        if reading := stored_reading(folder):
-            settings = {**settings, "data.reading": str(reading)}
-        return cls(plan(load_sweep(name, flags, settings)), folder)
+        """The sweep of a file, as `load_sweep` takes it."""
+        return cls(plan(load_sweep(name, flags, settings), folder), folder)
 
     def look(self) -> None:
         queued = slurm.in_queue(self.folder)

@@ -1,5 +1,6 @@
 """A run's whole config: composed from its file, its method and the flags, and checked by the packages that use it."""
 
+import contextvars
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -8,13 +9,17 @@ from ml_collections import ConfigDict
 
 from con2em_jax.base import files
 from con2em_jax.base.errors import UserError
-from con2em_jax.config import user_code
+from con2em_jax.config import own_photos, user_code
 from con2em_jax.config.defaults import CODE_SETTINGS, SETTINGS, defaults, find_setting, flatten, unflatten
 from con2em_jax.config.files import run_config, split_name
 from con2em_jax.config.setting import Setting
 from con2em_jax.data.settings import check_data_settings
 from con2em_jax.encoders.catalog import check_encoder_settings
 from con2em_jax.methods import find_method
+from con2em_jax.runtime import console
+
+# A config file may build on another by `load_config`. Only the outermost call knows the data, and settles the defaults.
+_is_in_config_file = contextvars.ContextVar("is_in_config_file", default=False)
 
 
 def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
@@ -26,7 +31,7 @@ def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> Config
       overrides: values by dotted key, such as `{"train.steps": 100}`. Text is read as on a command line.
     """
     file, asked = split_name(str(name))
-    values = flatten(run_config(file, asked))
+    values = flatten(contextvars.copy_context().run(_run_config_file, file, asked))
 
     method = values.get("method.name", SETTINGS["method.name"].default)
     if asked and asked != method:
@@ -38,7 +43,7 @@ def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> Config
             raise UserError(f"The method decides which settings exist, so choose it as --config={file}:{value}.")
         setting = declaration(key, method)
         values[key] = setting.check(key, setting.parse(key, value)) if isinstance(value, str) else value
-    return unflatten(values)
+    return unflatten(values if _is_in_config_file.get() else own_photos.settle(values, defaults(_declarations(method))))
 
 
 def set_method(config: ConfigDict, name: str | os.PathLike[str]) -> ConfigDict:
@@ -48,6 +53,8 @@ def set_method(config: ConfigDict, name: str | os.PathLike[str]) -> ConfigDict:
     """
     config.method = ConfigDict({"name": os.fspath(name)}, type_safe=False)
     config.update_from_flattened_dict(find_method(config.method.name).defaults_on(config.data.name))
+    if config.method.name in own_photos.TIED_WHEN_FROZEN:
+        config.method.tied = None  # since a flag may yet freeze the encoder
     return config
 
 
@@ -60,6 +67,7 @@ def validate(config: ConfigDict) -> ConfigDict:
     """A complete, checked copy of `config`, with absolute paths. Raises a `UserError` at the first fault."""
     given = {key: _as_text(value) for key, value in flatten(config).items()}
     declared = _declarations(given.get("method.name", SETTINGS["method.name"].default))
+    given = own_photos.settle(given, defaults(declared))
     values = defaults(declared) | {key: find_setting(key, declared).check(key, value) for key, value in given.items()}
 
     for key in ("data.root", "data.cache_dir"):
@@ -75,6 +83,28 @@ def validate(config: ConfigDict) -> ConfigDict:
     check_data_settings(config.data)
     check_encoder_settings(config.model, config.data.image_size, config.data.inputs)
     return config
+
+
+def earlier_defaults(config: ConfigDict, stored: ConfigDict | None) -> dict[str, Any]:
+    """The settings to change in `config`, so that it means what it meant when it began the `stored` run."""
+    if stored is None or stored.data.reading == config.data.reading:
+        return {}
+    asked, begun = flatten(config), flatten(stored)
+    protocol = defaults(_declarations(config.method.name))
+    kept = {
+        key: begun[key]
+        for key, default in own_photos.own_photo_defaults(asked).items()
+        if asked[key] == default and begun.get(key) == protocol[key] and key != "data.reading"
+    }
+    if kept:
+        listed = ", ".join(f"{key}={value}" for key, value in kept.items())
+        console.note(f"This run keeps the defaults that it began with: {listed}. For today's, choose a new --workdir.")
+    return kept | {"data.reading": stored.data.reading}
+
+
+def _run_config_file(file: str, method: str) -> ConfigDict:
+    _is_in_config_file.set(True)
+    return run_config(file, method)
 
 
 def _declarations(method: str) -> dict[str, Setting]:

@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 
 from con2em_jax.base.errors import Interrupted, UserError, indented
 from con2em_jax.data.pipeline.batches import Sampler
+from con2em_jax.data.pipeline.repeats import is_named
 from con2em_jax.data.pipeline.splits import Part, Splits
 from con2em_jax.evaluation.scores import Score, Scorer
 from con2em_jax.features.datasets import Features
@@ -157,7 +158,7 @@ def _check_validation(train: ConfigDict, splits: Splits) -> None:
     if train.on_all and splits.official_metric:
         raise UserError("An official split keeps its validation images out of training. Set train.on_all to false.")
     groups = (splits.dataset.groups[part.domain][row] for part in splits.validation for row in part.rows)
-    if train.select_by == "worst_group_accuracy" and not any(groups):
+    if train.select_by == "worst_group_accuracy" and not any(map(is_named, groups)):
         raise UserError(
             "train.select_by is worst_group_accuracy, but no validation image has a group. Name the groups, as with"
             " data.group_pattern. For the worst class of any domain, choose worst_cell_accuracy."

@@ -4,7 +4,8 @@ from ml_collections import ConfigDict
 
 from con2em_jax.base.errors import UserError
 from con2em_jax.config import user_code
-from con2em_jax.config.defaults import SETTINGS
+from con2em_jax.config.defaults import SETTINGS, flatten
+from con2em_jax.config.own_photos import own_photo_defaults
 from con2em_jax.encoders.catalog import encoder_of
 from con2em_jax.encoders.names import check_prompt
 from con2em_jax.methods import find_method
@@ -100,7 +101,8 @@ def warn_of_idleness(config: ConfigDict, num_sources: int) -> None:
         console.warn(
             "this run is too short for SWAD to find a valley. Lower train.average_every, or raise train.steps."
         )
-    if config.train.average in ("sma", "ema") and config.train.steps < config.train.average_start:
+    asks_for_average = config.train.average != own_photo_defaults(flatten(config)).get("train.average")
+    if asks_for_average and config.train.average in ("sma", "ema") and config.train.steps < config.train.average_start:
         console.warn("this run ends before its average begins. Lower train.average_start, or raise train.steps.")
     if config.train.steps <= config.train.head_first:
         console.warn("this run ends before its encoder learns. Lower train.head_first, or raise train.steps.")

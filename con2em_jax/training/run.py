@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from con2em_jax.base import files
 from con2em_jax.base.errors import DivergedError, UserError, indented
-from con2em_jax.config.defaults import HOST_SETTINGS, flatten, is_length_fixed
+from con2em_jax.config.defaults import CODE_SETTINGS, HOST_SETTINGS, flatten, is_length_fixed
 from con2em_jax.data.checks import listing
 from con2em_jax.data.checks.findings import Finding
 from con2em_jax.data.settings import cache_folder
@@ -26,11 +26,11 @@ from con2em_jax.methods import revision_of
 from con2em_jax.runtime import console, determinism, hardware, hosts
 from con2em_jax.runtime.devices import Devices
 from con2em_jax.runtime.memory import explain_exhaustion
-from con2em_jax.storage import combinations, estimates, records
-from con2em_jax.storage.code import augmentation_hash, code_hash
-from con2em_jax.storage.identity import Identity, config_differences, data_differences, stored_config, stored_reading
+from con2em_jax.storage import combinations, estimates, layout, records
+from con2em_jax.storage.code import augmentation_hash, code_hash, encoder_hash, is_same_augmentation
+from con2em_jax.storage.identity import Identity, config_differences, data_differences, stored_config
 from con2em_jax.storage.workdir import Workdir
-from con2em_jax.training.configure import validate
+from con2em_jax.training.configure import earlier_defaults, validate
 from con2em_jax.training.first_head import check_head, first_head
 from con2em_jax.training.inputs import Inputs
 from con2em_jax.training.journal import Journal, OnRecord
@@ -56,7 +56,7 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str], *, on_record: OnR
     config = hosts.together(lambda: validate(config))
     home = Workdir(files.local(workdir))
     hosts.on_lead(home.mend)
-    config.data.reading = hosts.on_lead(lambda: stored_reading(home.path)) or config.data.reading
+    config.update_from_flattened_dict(hosts.on_lead(lambda: earlier_defaults(config, stored_config(home.path))))
     config.model.description = hosts.on_lead(lambda: description_for(config.model, stored_config(home.path)))
     task = hosts.together(lambda: Task.find(config.data, config.trial, quiet=not hosts.is_lead()))
     return Training(config, task, home, Inputs(config), on_record=on_record).complete()
@@ -137,8 +137,8 @@ class Training:
             self._augmentation_sha256 = augmentation_hash(self.config.data.augmentation)
             return None
         self.workdir.refuse(data_differences(self._stored.data, self.task.dataset.describe()))
-        self._code_sha256 = self._stored.check_code(method, revision_of(method), backbone)
-        self._augmentation_sha256 = self._stored.check_augmentation(self.config.data.augmentation)
+        self._code_sha256 = check_same_code(self._stored, self.config, self.workdir)
+        self._augmentation_sha256 = self._stored.augmentation_sha256
         summary = self.workdir.outcome(self.config.train.steps)
         if not summary or self.workdir.find_damage():  # which resuming names and mends
             return None
@@ -188,8 +188,11 @@ class Training:
             method_sha256=self._code_sha256,
             own_predictor=bool(setup.head.method),
             augmentation_sha256=self._augmentation_sha256,
+            encoder_sha256=encoder_hash(self.config.model.backbone),
         )
         self.workdir.write_identity(identity)
+        if not self._stored:
+            self.workdir.keep_code(self.config[key] for key in CODE_SETTINGS)
         return state
 
     def _kept_temperature(self) -> float | None:
@@ -215,6 +218,25 @@ class Training:
         summary = summarise(self.task.splits, steps, best["step"], best) | estimates.read(self.workdir.path, steps)
         self.workdir.finish(summary)
         return summary
+
+
+def check_same_code(stored: Identity, config: ConfigDict, workdir: Workdir) -> str:
+    """Raises unless `config` names the code that the run began with. Returns the hash for the run to keep."""
+    method, backbone, augmentation = (config[key] for key in CODE_SETTINGS)
+    changed = stored.changed_code(method, revision_of(method), backbone)
+    if not is_same_augmentation(stored.augmentation_sha256, augmentation):
+        changed = augmentation
+    elif not changed:
+        return code_hash(method, revision_of(method), backbone)
+    elif stored.knows_code_by_text:  # and kept no copy, so a new comment would end the run for good
+        console.warn(f"the code of {changed} has changed since this run began, unless only comments or imports have.")
+        return stored.method_sha256
+    copies = workdir.path / layout.CODE
+    way_back = f"Restore it from {copies}" if copies.is_dir() else "Change it back"
+    raise UserError(
+        f"The code of {changed} has changed since the run in {workdir.path} began, and one run takes one version of it."
+        f" {way_back}, or choose a new --workdir."
+    )
 
 
 def introduce(task: Task, findings: Iterable[Finding]) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from con2em_jax.data.checks.pixels import pixel_findings
 from con2em_jax.data.pipeline.dataset import Dataset, Place
+from con2em_jax.data.pipeline.repeats import is_named
 from con2em_jax.data.pipeline.splits import Part, Splits
 from con2em_jax.data.sources.catalog import Benchmark
 from con2em_jax.data.sources.collection import Account
@@ -45,6 +46,7 @@ def check(splits: Splits, benchmark: Benchmark | None) -> list[Finding]:
         *_counts(dataset, benchmark),
         *_files(dataset),
         *_pictures(splits),
+        _unscored(splits),
         *(() if splits.official_metric else _groups(splits)),  # WILDS's are there to be scored, not split by
         *_sites(splits),
         *_classes(splits),
@@ -69,7 +71,8 @@ def check_new_sites(sites: Splits, run: Splits | None) -> list[Finding]:
     leaks = [dataset.paths[domain][row] for domain, row in _places(sites.test) if dataset.digests[domain][row] in seen]
     found = [
         *_files(dataset),
-        Finding("leak", "Leak: these pictures are in the model's source sites too", leaks),
+        Finding("leak", "These pictures are in the model's source sites too, so their figures are no test", leaks),
+        _unscored(sites),
         Finding("target_classes", _UNLEARNED, sites.classes[sites.num_learned :]),
     ]
     return [finding for finding in found if finding.cases]
@@ -87,6 +90,11 @@ def _files(dataset: Dataset) -> Iterator[Finding]:
     if dataset.cut_short:
         yield Finding("cut_short", "Files that end early are kept, as DomainBed keeps them", dataset.cut_short)
     yield from (Finding(*fields) for fields in pixel_findings(dataset))
+
+
+def _unscored(splits: Splits) -> Finding:
+    paths = [splits.dataset.paths[domain][row] for domain, row in splits.unscored]
+    return Finding("unscored", "Left out of the scores, since the model learns from the same shot or group", paths)
 
 
 def _counts(dataset: Dataset, benchmark: Benchmark | None) -> Iterator[Finding]:
@@ -132,6 +140,8 @@ def _groups(splits: Splits) -> Iterator[Finding]:
     spanning: list[str] = []
     divided: list[str] = []
     for name, members in _sets(dataset.groups).items():
+        if not is_named(name):
+            continue
         domains, sides = sorted({d for d, _ in members}), {roles[d][row] for d, row in members}
         case = f"{name}: {', '.join(dataset.domains[domain] for domain in domains)}"
         if "target" in sides and sides & {"training", "validation"}:
@@ -143,7 +153,7 @@ def _groups(splits: Splits) -> Iterator[Finding]:
     yield Finding("group_leak", "Leak: groups span a source site and a target", leaking)
     yield Finding("group_sites", "Groups span sites, so holding one site out would leak them", spanning)
     yield Finding("group_split", "Groups are in training and in validation, which flatters validation", divided)
-    if any(map(any, dataset.groups)):
+    if any(map(is_named, _flat(dataset.groups))):
         rows = zip(_flat(dataset.paths), _flat(dataset.groups), strict=True)
         yield Finding("ungrouped", "Images without a group are split singly", [path for path, own in rows if not own])
 
@@ -200,9 +210,11 @@ def _alike(names: Sequence[str]) -> list[str]:
 
 
 def _roles(splits: Splits) -> list[np.ndarray]:
-    """By domain and row: "training", "validation", "target", or "unused" for a source's given test images."""
+    """By domain and row: "training", "validation", "target", or "unused" for a source's image that is in no part."""
     roles = [np.full(size, "unused", object) for size in splits.dataset.sizes.values()]
-    by_role = {"training": splits.train, "validation": splits.validation, "target": splits.test + splits.oracle}
+    for part in splits.test:
+        roles[part.domain][:] = "target"
+    by_role = {"training": splits.train, "validation": splits.validation}
     for role, parts in by_role.items():
         for part in parts:
             roles[part.domain][part.rows] = role

@@ -28,12 +28,19 @@ class Crop(NamedTuple):
 
 @dataclass(frozen=True)
 class Cropper:
-    """What training sees: torchvision's RandomResizedCrop and RandomHorizontalFlip, then any `augmentations`."""
+    """What training sees: torchvision's RandomResizedCrop and RandomHorizontalFlip, then any `augmentations`.
+
+    Attributes:
+      smallest_area: of a crop, as a share of the picture. 1 keeps the whole picture.
+      follows_shape: whether a crop has about the picture's shape. Torchvision's are about square, so that all the crops
+        of a wide picture are the same central box.
+    """
 
     size: int
-    smallest_area: float  # as a share of the picture; 1 keeps the whole picture
+    smallest_area: float
     flip: bool
     augmentations: Sequence[Augmentation] = ()
+    follows_shape: bool = False
 
     def __call__(self, image: Image.Image, rng: np.random.Generator) -> np.ndarray:
         return self.finish(self.cut(np.asarray(image), rng)).pixels
@@ -41,7 +48,9 @@ class Cropper:
     def cut(self, picture: np.ndarray, rng: np.random.Generator) -> Crop:
         """Makes all the draws. It copies nothing, unless there are augmentations, which need the finished crop."""
         if self.smallest_area < 1:
-            left, top, right, bottom = random_box(picture.shape[1], picture.shape[0], self.smallest_area, rng)
+            height, width, _ = picture.shape
+            usual_aspect = width / height if self.follows_shape else 1
+            left, top, right, bottom = random_box(width, height, self.smallest_area, rng, usual_aspect)
             picture = picture[top:bottom, left:right]
         crop = Crop(picture, self.flip and rng.random() < 0.5)
         if not self.augmentations:
@@ -57,16 +66,19 @@ class Cropper:
         return Crop(np.asarray(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if crop.mirrored else image), False)
 
 
-def random_box(width: int, height: int, smallest_area: float, rng: np.random.Generator) -> tuple[int, int, int, int]:
+def random_box(
+    width: int, height: int, smallest_area: float, rng: np.random.Generator, usual_aspect: float = 1
+) -> tuple[int, int, int, int]:
     """(left, top, right, bottom), with a uniform area and a log-uniform aspect. Central, if ten draws don't fit."""
+    narrowest, widest = (usual_aspect * factor for factor in _ASPECTS)
     for _ in range(_CROP_ATTEMPTS):
         area = width * height * rng.uniform(smallest_area, 1)
-        aspect = math.exp(rng.uniform(math.log(_ASPECTS[0]), math.log(_ASPECTS[1])))
+        aspect = math.exp(rng.uniform(math.log(narrowest), math.log(widest)))
         w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
         if 0 < w <= width and 0 < h <= height:
             left, top = int(rng.integers(width - w + 1)), int(rng.integers(height - h + 1))
             break
     else:
-        w, h = min(width, round(height * _ASPECTS[1])), min(height, round(width / _ASPECTS[0]))
+        w, h = min(width, round(height * widest)), min(height, round(width / narrowest))
         left, top = (width - w) // 2, (height - h) // 2
     return left, top, left + w, top + h

@@ -18,6 +18,7 @@ from con2em_jax.data.images import formats, levels
 from con2em_jax.data.images.levels import Scan
 from con2em_jax.data.images.reading import Convention, Reading
 from con2em_jax.data.images.remarks import Remark
+from con2em_jax.data.images.scales import Extent, scale_for
 
 _HUGE, _ONE_AT_A_TIME = 25 * 10**6, threading.Lock()  # so that memory doesn't grow with the number of workers
 _END_OF_JPEG = b"\xff\xd9"
@@ -25,8 +26,13 @@ _END_OF_JPEG = b"\xff\xd9"
 
 class Loaded(NamedTuple):
     image: Image.Image  # in RGB, as it comes out of a prepared data set
-    stand_in: bytes | None  # what such a data set keeps, if not the file itself
+    stand_in: bytes | None  # a file that decodes to it, if one had to be made
     remarks: list[Remark]
+    extent: Extent | None = None  # of a deep picture
+
+    def pixels_alone(self) -> bytes:
+        """A file of the picture without any tags, which may name a person or a place."""
+        return self.stand_in or _saved(self.image.copy(), "PNG", compress_level=1)
 
 
 def load(source: IO[bytes] | Image.Image, reading: Reading) -> Loaded:
@@ -34,14 +40,13 @@ def load(source: IO[bytes] | Image.Image, reading: Reading) -> Loaded:
     try:
         return _load(source, reading)
     except OSError:
-        is_benchmark = reading.rule == Convention.DOMAINBED or not reading.shrink_side
-        if not is_benchmark or isinstance(source, Image.Image):
+        if not reading.is_of_benchmark or isinstance(source, Image.Image):
             raise
     # DomainBed reads a JPEG as far as it goes. Leaving one out of a benchmark would change its whole split.
     source.seek(0)
     ended = source.read() + _END_OF_JPEG
-    image, stand_in, _ = _load(io.BytesIO(ended), reading)
-    return Loaded(image, stand_in or ended, [Remark("cut_short")])
+    loaded = _load(io.BytesIO(ended), reading)
+    return Loaded(loaded.image, loaded.stand_in or ended, [Remark("cut_short")])
 
 
 def decode(kept: bytes, rule: Convention = Convention.VIEWER) -> Image.Image:
@@ -63,44 +68,53 @@ def reason(error: Exception) -> str:
 
 def _load(source: IO[bytes] | Image.Image, reading: Reading) -> Loaded:
     side, stand_in = reading.shrink_side, None
-    deep_levels: np.ndarray | None
+    scan: Scan | None
     with _reservation() as reserve:
         opened, remarks = _open(source, reading, reserve)
         if isinstance(opened, Scan):
-            image = _shown_scan(opened, reading.pixel_range)
-            is_large, deep_levels = 0 < side < min(image.size), opened.levels
+            is_large, scan = 0 < side < min(opened.levels.shape[:2]), opened
         else:
             reserve(opened.width * opened.height)
             if is_large := 0 < side < min(opened.size):
                 opened.draft(None, (side, side))
-            deep_levels = np.asarray(opened) if levels.is_deep(opened) else None
-            image = _in_rgb(opened, reading.rule, reading.pixel_range)
-        remarks += _on_contrast(image, deep_levels, reading)
+            scan = Scan(np.asarray(opened)) if levels.is_deep(opened) else None
+
+        extent = levels.extent_of(scan) if scan else None
+        scale = scale_for(extent, reading.scales) if extent else None
+        shown_range = (scale.black, scale.white) if scale else reading.pixel_range
+        if isinstance(opened, Scan):
+            image = _shown_scan(opened, shown_range)
+        else:
+            image = _in_rgb(opened, reading.rule, shown_range)
+        if scan and extent and reading.scales and not scale:
+            remarks.append(Remark("other_scale", _extent(scan.levels)))
+        remarks += _on_contrast(image, scan.levels if scan else None, reading)
 
         if is_large:
             width, height = (round(length * side / min(image.size)) for length in image.size)
             image = image.resize((width, height), Image.Resampling.BILINEAR, reducing_gap=2)
             stand_in = _saved(image, "JPEG", quality=95, subsampling=0, comment=b"")
             image = decode(stand_in)
-        elif reading.rule == Convention.VIEWER and (deep_levels is not None or remarks):
-            stand_in = _saved(image, "PNG", compress_level=1)
-    return Loaded(image, stand_in, remarks)
+    return Loaded(image, stand_in, remarks, extent)
 
 
 def _open(
     source: IO[bytes] | Image.Image, reading: Reading, reserve: Callable[[int], None]
 ) -> tuple[Image.Image | Scan, list[Remark]]:
+    """A Pillow image stands for the frame that its owner has turned to."""
     if isinstance(source, Image.Image):
         is_cut = reading.rule == Convention.VIEWER and formats.is_cut_to_8_bits(source)
         return source.copy(), [Remark("cut_to_8_bits")] if is_cut else []
 
-    unused = formats.unused_by_pillow(source)
+    frames, unused = formats.passed_over_by_pillow(source)
     if reading.rule == Convention.VIEWER:
-        opened = formats.open_any(source, reserve, use_window=reading.pixel_range is None)
+        opened = formats.open_any(source, reserve, reading)
     else:
         opened = formats.open_with_pillow(source)
     if isinstance(opened, Scan):
-        unused = opened.unused
+        frames, unused = opened.frames, opened.unused
+    if frames > 1 and not reading.takes_first_frame:
+        raise ValueError(f"{frames:,} frames, of which no one stands for all; save those that matter as pictures")
     return opened, [Remark("unused", unused)] if unused else []
 
 
@@ -129,11 +143,13 @@ def _in_rgb(image: Image.Image, rule: Convention, pixel_range: levels.Range | No
 
 
 def _on_contrast(image: Image.Image, deep_levels: np.ndarray | None, reading: Reading) -> list[Remark]:
+    # Shared scales give up contrast only where the level tells more, so under them a faint picture is no fault.
+    may_be_faint = deep_levels is not None and deep_levels.dtype != np.uint8 and not reading.scales
     if deep_levels is not None and reading.rule != Convention.VIEWER:
         white = 65535 if reading.rule == Convention.RELEASE_0_1 and deep_levels.dtype.kind != "f" else 255
         if levels.is_flattened(deep_levels, image) or levels.is_clipped(deep_levels, white):
             return [Remark("old_scale", _extent(deep_levels))]
-    elif deep_levels is not None and deep_levels.dtype != np.uint8 and levels.is_flattened(deep_levels, image):
+    elif deep_levels is not None and may_be_faint and levels.is_flattened(deep_levels, image):
         return [Remark("faint", _extent(deep_levels) if reading.pixel_range else "")]
     return [Remark("flat")] if levels.is_flat(image) else []
 

@@ -9,14 +9,16 @@ import pydicom
 from pydicom import pixels
 
 from con2em_jax.data.images import dicom_codecs, remarks
-from con2em_jax.data.images.levels import Range, Scan
+from con2em_jax.data.images.levels import Range, Scan, robust_range
+from con2em_jax.data.images.reading import Reading
 
 _PIXEL_TAGS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+_AIR = -1000  # in Hounsfield units
 
 dicom_codecs.register()
 
 
-def read(file: IO[bytes], admit: Callable[[int], None], use_window: bool) -> Scan:
+def read(file: IO[bytes], admit: Callable[[int], None], reading: Reading) -> Scan:
     """The first frame. Its grey levels are in the scanner's units, such as Hounsfield's, unless a window is used."""
     tags = pydicom.dcmread(file)
     if "Rows" not in tags or not any(name in tags for name in _PIXEL_TAGS):
@@ -24,23 +26,41 @@ def read(file: IO[bytes], admit: Callable[[int], None], use_window: bool) -> Sca
     admit(tags.Rows * tags.Columns)
     plugin = dicom_codecs.plugin_for(tags.file_meta.get("TransferSyntaxUID"))
     stored = pixels.pixel_array(tags, index=0, decoding_plugin=plugin)
-    unused = remarks.unused(1, int(tags.get("NumberOfFrames") or 1), "frames")
+    frames = int(tags.get("NumberOfFrames") or 1)
+    unused = remarks.unused(1, frames, "frames")
 
     if tags.PhotometricInterpretation == "PALETTE COLOR":
         colours = pixels.apply_color_lut(stored, tags)[..., :3]
-        return Scan(colours, (0, np.iinfo(colours.dtype).max), unused=unused)
+        return Scan(colours, (0, np.iinfo(colours.dtype).max), frames=frames, unused=unused)
 
     _gather_display_tags(tags)
-    levels, window = stored, None
+    levels, window, hounsfield, padding = stored, None, None, _padding(stored, tags)
     if stored.ndim == 2:
         levels = pixels.apply_modality_lut(stored, tags)
-        if use_window:
+        if _is_in_hounsfield(tags):
+            hounsfield = _named_window(tags) or robust_range(levels if padding is None else levels[~padding].ravel())
+        if reading.uses_ct_windows if hounsfield else not reading.pixel_range:
             levels, window = _windowed(levels, tags)
     if window is None and tags.get("BitsStored") == 8 and np.array_equal(levels, stored.astype(np.uint8)):
         window = (0, 255)  # as in any other file of 8 bits
-    if (padding := _padding(stored, tags)) is not None:
+    if padding is not None:
         levels = np.where(padding, np.nan, levels)
-    return Scan(levels, window, inverted=tags.PhotometricInterpretation == "MONOCHROME1", unused=unused)
+    is_inverted = tags.PhotometricInterpretation == "MONOCHROME1"
+    return Scan(levels, window, is_inverted, frames, unused, hounsfield=hounsfield)
+
+
+def _is_in_hounsfield(tags: pydicom.Dataset) -> bool:
+    """Anonymised files often lose their modality, but only CT puts its zero at air's level or below."""
+    is_ct = tags.get("Modality") == "CT" or tags.get("RescaleIntercept", 0) <= _AIR
+    return is_ct and tags.get("BitsStored") != 8
+
+
+def _named_window(tags: pydicom.Dataset) -> Range | None:
+    """The lowest and the highest level of the file's first window."""
+    if tags.get("WindowCenter") is None or tags.get("WindowWidth") is None:
+        return None
+    centre, width = (float(np.ravel(value)[0]) for value in (tags.WindowCenter, tags.WindowWidth))
+    return (centre - width / 2, centre + width / 2) if width > 0 else None
 
 
 def _gather_display_tags(tags: pydicom.Dataset) -> None:

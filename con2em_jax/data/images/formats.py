@@ -11,6 +11,7 @@ from PIL.ExifTags import Base as Tag
 from con2em_jax.base.errors import UserError
 from con2em_jax.data.images import remarks
 from con2em_jax.data.images.levels import Scan, is_deep
+from con2em_jax.data.images.reading import Reading
 
 # A JPEG can be decoded at an eighth of its size, so a phone's 200 megapixels cost little.
 MAX_PIXELS, MAX_JPEG_PIXELS = 150 * 10**6, 250 * 10**6
@@ -35,14 +36,14 @@ def open_with_pillow(file: IO[bytes]) -> Image.Image:
         raise _too_large(MAX_PIXELS) from None
     except UnidentifiedImageError:
         if _is_dicom(start):
-            raise ValueError("DICOM, which neither a benchmark's model nor one from release 0.1 reads") from None
+            raise ValueError("DICOM, which a model from release 0.1 doesn't read") from None
         raise ValueError("not an image" if start else "empty") from None
     if image.width * image.height > (limit := MAX_JPEG_PIXELS if is_jpeg else MAX_PIXELS):
         raise _too_large(limit)
     return image
 
 
-def open_any(file: IO[bytes], reserve: Callable[[int], None], use_window: bool) -> Image.Image | Scan:
+def open_any(file: IO[bytes], reserve: Callable[[int], None], reading: Reading) -> Image.Image | Scan:
     """As `open_with_pillow`, where that is right. `reserve` hears of a scan's pixel count before it is decoded."""
 
     def admit(pixels: int) -> None:
@@ -54,7 +55,7 @@ def open_any(file: IO[bytes], reserve: Callable[[int], None], use_window: bool) 
     if _is_dicom(start):  # first, since its preamble may be a TIFF header
         with _needing_the_extra("DICOM"):
             from con2em_jax.data.images import dicom
-        return dicom.read(file, admit, use_window)
+        return dicom.read(file, admit, reading)
 
     if start.startswith(tuple(TiffImagePlugin.PREFIXES)):
         with contextlib.suppress(ValueError):
@@ -87,18 +88,24 @@ def is_cut_to_8_bits(image: Image.Image) -> bool:
     return image.format == "PNG" and any(";16" in tile.args for tile in getattr(image, "tile", ()))
 
 
-def unused_by_pillow(file: IO[bytes]) -> str:
-    """The pages, frames and channels that Pillow passes over. Thumbnails and a pyramid's smaller pages don't count."""
-    unused = []
+def passed_over_by_pillow(file: IO[bytes]) -> tuple[int, str]:
+    """The number of frames, and words for the pages, frames and channels that Pillow passes over.
+
+    Thumbnails and a pyramid's smaller pages are no frames. Nor are the pictures that a phone adds to its main one.
+    """
+    frames, unused = 1, []
     with contextlib.suppress(Exception):  # damage beyond the first picture doesn't spoil it
         image = open_with_pillow(file)
         if isinstance(image, TiffImagePlugin.TiffImageFile):
             size, channels = image.size, image.tag_v2.get(Tag.SamplesPerPixel, 1)
             unused.append(remarks.unused(len(image.getbands()), channels, "channels"))
-            unused.append(remarks.unused(1, sum(page.size == size for page in ImageSequence.Iterator(image)), "pages"))
+            frames = sum(page.size == size for page in ImageSequence.Iterator(image))
+            unused.append(remarks.unused(1, frames, "pages"))
         else:
-            unused.append(remarks.unused(1, getattr(image, "n_frames", 1), "frames"))
-    return " and ".join(filter(None, unused))
+            count = getattr(image, "n_frames", 1)
+            frames = 1 if image.format == "HEIF" else count
+            unused.append(remarks.unused(1, count, "frames"))
+    return frames, " and ".join(filter(None, unused))
 
 
 def _is_read_rightly(tiff: Image.Image) -> bool:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from con2em_jax.data.images.scales import Extent
+
 Range = tuple[float, float]  # the levels that are black and white
 _OUTLIERS = 0.001  # the share of the pixels, at each end, that has no say in a picture's range
 _FLAT, _FAINT = 4, 32  # a picture whose range is narrower, of 255
@@ -18,9 +20,11 @@ class Scan(NamedTuple):
     levels: np.ndarray  # [H, W] or [H, W, 3], of any real type
     window: Range | None = None  # where the file says how it is to be shown
     inverted: bool = False  # whether low levels are white
+    frames: int = 1  # in the file, of which this is the first
     unused: str = ""  # what else the file holds, such as "2 of 3 frames"
     orientation: int = 1  # as in EXIF
     opacity: np.ndarray | None = None  # uint8 [H, W]
+    hounsfield: Range | None = None  # of a CT file, the levels that it asks to be shown, or else those that it has
 
 
 def is_deep(image: Image.Image) -> bool:
@@ -38,6 +42,17 @@ def in_8_bits(scan: Scan, pixel_range: Range | None) -> Image.Image:
         scaled *= 255 / (white - black) if white != black else 0
     np.nan_to_num(scaled, copy=False).clip(0, 255, out=scaled).round(out=scaled)
     return Image.fromarray(scaled.astype(np.uint8))
+
+
+def extent_of(scan: Scan) -> Extent | None:
+    """Where its levels lie. None if the file's own window is the last word on how it is shown."""
+    if scan.hounsfield:
+        return Extent(*scan.hounsfield, magnitude=0, in_hounsfield=True)
+    finite = scan.levels[np.isfinite(scan.levels)]
+    if scan.window or not finite.size:
+        return None
+    low, high = robust_range(scan.levels)
+    return Extent(low, high, float(np.abs(finite.astype(np.float32).clip(low, high)).mean(dtype=float)))
 
 
 def robust_range(levels: np.ndarray) -> Range:

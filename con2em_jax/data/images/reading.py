@@ -1,8 +1,13 @@
 """How files become pictures. A model keeps its reading, so that it sees new files as it saw those of its training."""
 
+import json
 import math
-from dataclasses import dataclass
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from enum import StrEnum
+
+from con2em_jax.data.images.scales import Scale
 
 
 class Convention(StrEnum):
@@ -17,19 +22,44 @@ class Reading:
 
     Attributes:
       shrink_side: the shorter side to which large photos are shrunk. With 0, as for a benchmark by default, none is.
-      pixel_range: the deep levels that are black and white, or None for each picture's own.
+      pixel_range: the levels that are black and white in every deep picture, if the user has set them.
+      scales: otherwise, the ranges that deep pictures share. A picture that none suits is scaled by its own range.
+      takes_first_frame: whether a file of several frames stands for its first, or else is refused.
     """
 
     rule: Convention = Convention.VIEWER
     shrink_side: int = 0
     pixel_range: tuple[float, float] | None = None
+    scales: tuple[Scale, ...] = ()
+    takes_first_frame: bool = False
 
     @property
     def name(self) -> str:
-        """Differs between readings, and suits a file name. Release 0.1 named its prepared copies by the side alone."""
-        if self.rule == Convention.RELEASE_0_1:
-            return str(self.shrink_side)
-        return "_".join(map(str, [self.shrink_side, self.rule, *(self.pixel_range or ())]))
+        """Differs between readings, and suits a file name."""
+        parts = [self.shrink_side, self.rule, *(self.pixel_range or ())]
+        if self.scales:
+            parts.append(f"scaled{zlib.crc32(json.dumps(self.scales).encode()):08x}")
+        if self.takes_first_frame:
+            parts.append("first")
+        return "_".join(map(str, parts))
+
+    @property
+    def is_of_benchmark(self) -> bool:
+        return self.rule == Convention.DOMAINBED or (self.rule == Convention.RELEASE_0_1 and not self.shrink_side)
+
+    @property
+    def uses_ct_windows(self) -> bool:
+        """Whether a CT file is shown through the window that it names itself."""
+        return not (self.pixel_range or any(scale.in_hounsfield for scale in self.scales))
+
+    def with_scales(self, stored: Iterable[Sequence]) -> "Reading":
+        """This reading with these scales, which may be as JSON has them."""
+        return replace(self, scales=tuple(Scale(*fields) for fields in stored))
+
+    def for_new_pictures(self) -> "Reading":
+        """How a model reads what it is asked about. A protocol's shortcuts are for its own files alone."""
+        rule = Convention.VIEWER if self.rule == Convention.DOMAINBED else self.rule
+        return replace(self, rule=rule, takes_first_frame=False)
 
 
 def stored_side(image_size: int) -> int:

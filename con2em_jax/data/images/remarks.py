@@ -8,13 +8,17 @@ MESSAGES = {
         "Deep pictures lose their contrast on the fixed scale of a benchmark, or of a model from release 0.1."
         " Train on your own images in a new work directory, or save these with 8 bits"
     ),
+    "other_scale": (
+        "Deep pictures have far other levels than those of training, so each is scaled by its own range."
+        " If the level is the signal, convert them to the units of training"
+    ),
     "faint": (
         "Pictures have little contrast within data.pixel_range, or within their DICOM window."
         " Check that the range suits them"
     ),
     "cut_to_8_bits": "Pillow has cut these pictures to 8 bits. Give their paths instead",
     "flat": "Pictures are all one colour",
-    "unused": "Files have pages, frames or channels that go unused",
+    "unused": "Files have channels or further pictures that go unused",
     "cut_short": "Files that end early are kept, as DomainBed keeps them",
 }
 

@@ -32,6 +32,7 @@ def read_tiff(file: IO[bytes], admit: Callable[[int], None]) -> Scan:
         channels[..., :3] if num_used == 3 else channels[..., 0],
         window=(0, 2**page.bitspersample - 1) if channels.dtype in (np.uint8, np.bool_) else None,
         inverted=page.photometric == PHOTOMETRIC.MINISWHITE,
+        frames=num_pages,
         unused=" and ".join(filter(None, unused)),
         orientation=orientation,
     )

@@ -12,10 +12,10 @@ from con2em_jax.base.errors import UserError
 from con2em_jax.data.images.decoding import decode
 from con2em_jax.data.images.reading import Convention
 from con2em_jax.data.images.remarks import Remark
+from con2em_jax.data.images.scales import Extent, Scale
 from con2em_jax.data.pipeline import builder
 
 INDEX = "index.json"
-REMARKS = "remarks.json"  # apart from the index, in which release 0.1 allows no other key
 Place = tuple[int, int]  # of an image: its domain and its row
 
 
@@ -34,15 +34,20 @@ class Dataset:
     digests: list[list[str]]  # of the pixels
     # What preparation found:
     lookalikes: list[list[list[int]]]  # sets of places
+    site_lookalikes: list[list[list[int]]]  # for each domain, sets of rows that were found without regard to the others
     unreadable: list[tuple[str, str]]  # the files that were left out, each with the reason
     cut_short: list[str]  # a benchmark's JPEG files that end early, and were kept
     remarks: list[tuple[Place, Remark]]  # on pixels
+    extents: list[tuple[Place, Extent]]  # of the deep pictures
+    scales: Sequence[Scale] = ()  # that those were brought to 8 bits by
 
     @classmethod
     def open(cls, folder: Path, rule: Convention) -> "Dataset":
         try:
             index = json.loads((folder / INDEX).read_bytes())
-            return cls(folder, rule, builder.read(folder, len(index["domains"])), **index, remarks=_remarks(folder))
+            index["remarks"] = [(tuple(place), Remark(*fields)) for place, fields in index["remarks"]]
+            index["extents"] = [(tuple(place), Extent(*fields)) for place, fields in index["extents"]]
+            return cls(folder, rule, builder.read(folder, len(index["domains"])), **index)
         except Exception as error:
             raise _damaged(folder, error) from error
 
@@ -68,12 +73,8 @@ class Dataset:
     def describe(self) -> dict[str, Any]:
         """What a work directory records of its data."""
         counts = {"images": self.sizes, "classes": len(self.spellings), "unreadable": len(self.unreadable)}
-        return {"fingerprint": self.fingerprint, **counts}
-
-
-def _remarks(folder: Path) -> list[tuple[Place, Remark]]:
-    rows = json.loads((folder / REMARKS).read_bytes()) if (folder / REMARKS).exists() else []
-    return [((domain, row), Remark(*remark)) for (domain, row), remark in rows]
+        scales = {"scales": list(map(list, self.scales))} if self.scales else {}
+        return {"fingerprint": self.fingerprint, **counts, **scales}
 
 
 def _damaged(folder: Path, error: Exception) -> UserError:

@@ -15,8 +15,9 @@ from con2em_jax.data.images import decoding, similarity
 from con2em_jax.data.images.formats import MissingExtraError
 from con2em_jax.data.images.reading import Reading
 from con2em_jax.data.images.remarks import Remark
+from con2em_jax.data.images.scales import Extent
 from con2em_jax.data.pipeline import builder
-from con2em_jax.data.pipeline.dataset import INDEX, REMARKS, Dataset, Place
+from con2em_jax.data.pipeline.dataset import INDEX, Place
 from con2em_jax.data.sources.collection import Collection, Item
 from con2em_jax.runtime.threads import each
 
@@ -26,6 +27,7 @@ class _Picture(NamedTuple):
     digest: str
     thumbnail: bytes
     remarks: list[Remark]
+    extent: Extent | None
 
 
 def ingest(
@@ -38,7 +40,8 @@ def ingest(
     unreadable: list[tuple[str, str]] = []
     cut_short: list[str] = []
     remarks: list[tuple[Place, Remark]] = []
-    thumbnails = bytearray()
+    extents: list[tuple[Place, Extent]] = []
+    thumbnails = [bytearray() for _ in items]
 
     def examples(domain: int) -> builder.Examples:
         name, members = collection.domains[domain], items[domain]
@@ -51,12 +54,15 @@ def ingest(
             row = {"paths": item.path, "labels": label, "groups": item.group.casefold(), "digests": picture.digest}
             for column, value in row.items():
                 columns[column][domain].append(value)
+            place = domain, len(columns["paths"][domain]) - 1
+            if picture.extent:
+                extents.append((place, picture.extent))
             for remark in picture.remarks:
                 if remark.kind == "cut_short":
                     cut_short.append(item.path)
                 else:
-                    remarks.append(((domain, len(columns["paths"][domain]) - 1), remark))
-            thumbnails.extend(picture.thumbnail)
+                    remarks.append((place, remark))
+            thumbnails[domain].extend(picture.thumbnail)
             yield {"image": picture.encoded, "label": label}
         if not columns["paths"][domain]:
             raise UserError(
@@ -65,48 +71,39 @@ def ingest(
             )
 
     folder = builder.write([examples(domain) for domain in range(len(items))], len(classes), scratch)
+    paths = columns["paths"]
     index = {
         "fingerprint": fingerprint,
         "domains": collection.domains,
         "spellings": list(classes.values()),
         **columns,
-        "lookalikes": [] if collection.generated else _places(similarity.lookalikes(thumbnails), columns["paths"]),
+        "lookalikes": [] if collection.generated else _places(similarity.lookalikes(b"".join(thumbnails)), paths),
+        "site_lookalikes": [[] if collection.generated else similarity.lookalikes(site) for site in thumbnails],
         "unreadable": unreadable,
         "cut_short": cut_short,
+        "remarks": remarks,
+        "extents": extents,
     }
     files.write_atomically(folder / INDEX, json.dumps(index))
-    files.write_atomically(folder / REMARKS, json.dumps(remarks))
     return folder
-
-
-def add_remarks(dataset: Dataset, items: list[list[Item]], reading: Reading, workers: int) -> None:
-    """To a copy that was prepared from these items before there were remarks."""
-    by_path = [{item.path: item for item in members} for members in items]
-
-    def remarks_on(place: Place) -> list[tuple[Place, Remark]]:
-        domain, row = place
-        picture = _read(by_path[domain][dataset.paths[domain][row]], reading)
-        return [] if isinstance(picture, str) else [(place, remark) for remark in picture.remarks]
-
-    found = itertools.chain.from_iterable(each(remarks_on, dataset.places, "Checking pixels", workers))
-    files.write_atomically(dataset.folder / REMARKS, json.dumps(list(found)))
 
 
 def _read(item: Item, reading: Reading) -> _Picture | str:
     """The picture, or why there is none. What is no fact about the file is raised, since it must not be stored."""
     try:
         with item.open() as file:
-            image, encoded, remarks = decoding.load(file, reading)
-            if encoded is None:
-                file.seek(0)
-                encoded = file.read()
+            loaded = decoding.load(file, reading)
+            file.seek(0)
+            # A benchmark is public, and its files are smaller than a lossless copy.
+            encoded = (loaded.stand_in or file.read()) if reading.is_of_benchmark else loaded.pixels_alone()
     except MissingExtraError as error:
         raise UserError(f"Cannot read {printable(item.path)}. {error}") from error
     except MemoryError:
         raise UserError(f"Out of memory while decoding {item.path}. Lower data.workers, or shrink it.") from None
     except Exception as error:
         return decoding.reason(error)
-    return _Picture(encoded, decoding.digest(image), similarity.thumbnail(image), remarks)
+    digest, thumbnail = decoding.digest(loaded.image), similarity.thumbnail(loaded.image)
+    return _Picture(encoded, digest, thumbnail, loaded.remarks, loaded.extent)
 
 
 def _places(sets: list[list[int]], by_domain: list[list[str]]) -> list[list[Place]]:

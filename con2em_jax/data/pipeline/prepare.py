@@ -14,10 +14,9 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from con2em_jax.base import files
-from con2em_jax.base.errors import UserError
 from con2em_jax.data.images.reading import Reading
-from con2em_jax.data.pipeline.dataset import REMARKS, Dataset
-from con2em_jax.data.pipeline.ingest import add_remarks, ingest
+from con2em_jax.data.pipeline.dataset import Dataset
+from con2em_jax.data.pipeline.ingest import ingest
 from con2em_jax.data.settings import cache_folder, reading_of
 from con2em_jax.data.sources.collection import Collection, Item
 from con2em_jax.runtime import locks
@@ -46,7 +45,7 @@ class Cache:
         files.refuse_pattern(self.folder, "data.cache_dir")
         stamp = self.folder / "stamps" / collection.stamp
         if stamp.is_file() and (dataset := self.find(stamp.read_text())):
-            return self._with_remarks(dataset, collection)
+            return dataset
 
         items = collection.items()
         fingerprint = self._fingerprint(collection.domains, items)
@@ -58,16 +57,7 @@ class Cache:
                     with files.scratch_folder(home.with_name(home.name + files.PARTIAL)) as scratch:
                         ingest(collection, items, fingerprint, self.reading, scratch, self.workers).rename(home)
                 files.write_atomically(stamp, fingerprint)
-        return self._with_remarks(Dataset.open(home, self.reading.rule), collection)
-
-    def _with_remarks(self, dataset: Dataset, collection: Collection) -> Dataset:
-        """Release 0.1 flattened deep pictures without a word, so a user's files are looked at once more."""
-        if (dataset.folder / REMARKS).exists() or not self.reading.shrink_side:
-            return dataset
-        # A cache that can't be written must still serve.
-        with contextlib.suppress(UserError), files.writing_to(self.folder), self._turn(dataset.fingerprint):
-            add_remarks(dataset, collection.items(), self.reading, self.workers)
-        return Dataset.open(dataset.folder, self.reading.rule)
+        return Dataset.open(home, self.reading.rule)
 
     def _turn(self, fingerprint: str) -> contextlib.AbstractContextManager:
         return locks.in_turn(self.folder / f"{fingerprint}.lock", "another run that is preparing the same data")

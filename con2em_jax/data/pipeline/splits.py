@@ -1,8 +1,9 @@
 """The protocol's split: each domain in two, as DomainBed does it, and the domains into sources and targets."""
 
+import dataclasses
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +11,9 @@ import numpy as np
 
 from con2em_jax.base.errors import UserError
 from con2em_jax.config.defaults import SETTINGS
-from con2em_jax.data.pipeline.dataset import Dataset
+from con2em_jax.data.pipeline.dataset import Dataset, Place
 from con2em_jax.data.pipeline.groups import group_by_pattern, take_given_split
+from con2em_jax.data.pipeline.repeats import group_bursts, repeated_shots
 from con2em_jax.data.sources import names
 from con2em_jax.data.sources.catalog import OOD_TEST, OOD_VALIDATION
 
@@ -32,6 +34,10 @@ class Part:
         """Indices into `rows`, for each class that the part has."""
         return [np.flatnonzero(self.labels == label) for label in np.unique(self.labels)]
 
+    def without(self, places: Collection[Place]) -> "Part":
+        is_kept = np.array([(self.domain, row) not in places for row in self.rows.tolist()])
+        return Part(self.domain, self.name, self.rows[is_kept], self.labels[is_kept])
+
 
 @dataclass(frozen=True)
 class Splits:
@@ -43,6 +49,11 @@ class Splits:
     test: list[Part]  # the targets' in parts, which are reported
     oracle: list[Part]  # the targets' out parts, which are only recorded
     official_metric: str = ""  # if the split is a benchmark's own, whose validation part is a domain apart
+    unscored: Sequence[Place] = ()  # taken out of the scored parts, since the model has seen their shot or their group
+
+
+def places_of(parts: Iterable[Part]) -> set[Place]:
+    return {(part.domain, row) for part in parts for row in part.rows.tolist()}
 
 
 def split_seed(trial: int, domain: int) -> int:
@@ -102,10 +113,18 @@ def split_groups(
 
 
 def split(
-    dataset: Dataset, targets: Sequence[int], trial: int, group_pattern: str = "", holdout: float = HOLDOUT
+    dataset: Dataset,
+    targets: Sequence[int],
+    trial: int,
+    group_pattern: str = "",
+    holdout: float = HOLDOUT,
+    minds_repeats: bool = False,
 ) -> Splits:
+    """DomainBed's split, but for groups. With `minds_repeats`, no repeat of a shot that is learned from is scored."""
     dataset, given = take_given_split(dataset)
     dataset = group_by_pattern(dataset, group_pattern)
+    if minds_repeats:
+        dataset = group_bursts(dataset)
     sources = [domain for domain in range(len(dataset.domains)) if domain not in targets]
     classes, num_learned, relabel = _classes(dataset, sources)
 
@@ -124,7 +143,7 @@ def split(
         for name, rows in zip(("in", "out"), sides, strict=True):
             parts[domain, name] = Part(domain, name, rows, labels[rows])
 
-    return Splits(
+    splits = Splits(
         dataset,
         classes,
         num_learned,
@@ -133,6 +152,7 @@ def split(
         test=[parts[domain, "in"] for domain in targets],
         oracle=[parts[domain, "out"] for domain in targets],
     )
+    return _without_repeats(splits) if minds_repeats else splits
 
 
 def official_split(dataset: Dataset, metric: str) -> Splits:
@@ -177,6 +197,50 @@ def unsplit(dataset: Dataset, learned: Sequence[str]) -> Splits:
     return Splits(dataset, classes, len(learned), train=[], validation=[], test=test, oracle=[])
 
 
+def without_seen(sites: Splits, run: Splits) -> Splits:
+    """New `sites` without the pictures that a model's `run` trained or validated on.
+
+    A site that has no others stays whole, for whoever wants to know how well the model fits its training pictures.
+    """
+    seen = {run.dataset.digests[domain][row] for domain, row in places_of(run.train + run.validation)}
+    repeats = {(domain, row) for domain, row in places_of(sites.test) if sites.dataset.digests[domain][row] in seen}
+    test = [_fresh_or_whole(part, repeats) for part in sites.test]
+    return dataclasses.replace(sites, test=test, unscored=sorted(repeats - places_of(test)))
+
+
+def _fresh_or_whole(part: Part, repeats: Collection[Place]) -> Part:
+    fresh = part.without(repeats)
+    return fresh if len(fresh.rows) else part
+
+
+def _without_repeats(splits: Splits) -> Splits:
+    """Groups keep most repeats on one side. This takes out the rest: those across sites, or across a given split."""
+
+    def repeats_of(known: Sequence[Part], scored: Sequence[Part]) -> set[Place]:
+        shots, seen = repeated_shots(splits.dataset, {part.domain for part in (*known, *scored)}), places_of(known)
+        return {place for shot in shots if not seen.isdisjoint(shot) for place in shot}
+
+    learned = repeats_of(splits.train, splits.validation)
+    seen = repeats_of(splits.train + splits.validation, splits.test) if splits.test else set()
+    for part in splits.test:
+        if places_of([part]) <= seen:
+            raise UserError(
+                f"The pictures of {splits.dataset.domains[part.domain]!r} are in the source sites too, so it can't test"
+                " a model. Remove the copies, or hold out another site."
+            )
+    validation = [_fresh_or_whole(part, learned) for part in splits.validation]
+    test, oracle = ([_fresh_or_whole(part, seen) for part in parts] for parts in (splits.test, splits.oracle))
+
+    # Where every group of a target is in the sources, the sites most likely just number their groups alike.
+    groups = splits.dataset.groups
+    known_groups = {groups[domain][row] for domain, row in places_of(splits.train + splits.validation)} - {""}
+    acquainted = {(domain, row) for domain, row in places_of(test + oracle) if groups[domain][row] in known_groups}
+    test, oracle = ([_fresh_or_whole(part, acquainted) for part in parts] for parts in (test, oracle))
+
+    unscored = places_of(splits.validation + splits.test + splits.oracle) - places_of(validation + test + oracle)
+    return dataclasses.replace(splits, validation=validation, test=test, oracle=oracle, unscored=sorted(unscored))
+
+
 def _classes(dataset: Dataset, sources: Sequence[int]) -> tuple[list[str], int, np.ndarray]:
     """`Splits.classes`, how many of them are learned, and the index there of each class of the data set."""
     # The targets must not even decide the width of the head.
@@ -202,8 +266,8 @@ def _given_rows(
     inside, outside = (np.flatnonzero(np.array(given) == name) for name in (names.TRAINING, names.VALIDATION))
     if not len(inside):
         raise UserError(
-            f"The given split has no training image of {dataset.domains[domain]!r}. Name it in data.test_domains, or"
-            " leave data.given_split out."
+            f"The data's own split has no training image of {dataset.domains[domain]!r}. Hold that site out with"
+            " data.test_domains, or ignore the split: write _ for its level in --layout, or give --columns=split=."
         )
     if len(outside):
         return inside, outside

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 MAX_FILE_BYTES = 10**9
-# With `data.given_split`, an item's group is its split, this mark, and then its real group. So the split is in the
-# fingerprint and in the prepared copy.
+# Where the data's own split counts, an item's group is its split, this mark, and then its real group. So the split is
+# in the fingerprint and in the prepared copy.
 SPLIT_MARK = "\x1e"
 
 

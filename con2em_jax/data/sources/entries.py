@@ -1,6 +1,6 @@
 """From images with the names that folders or label files give them, to a collection."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from con2em_jax.base.errors import UserError
@@ -34,16 +34,17 @@ def collect(entries: Sequence[Entry], account: Account, options: Options) -> Col
     _note_merged("site", sites, account)
 
     splits = {entry.split: _split_of(entry.split) for entry in entries}
-    if not options.given_split and len(set(splits.values()) - {""}) > 1:
-        account.notes.append(
-            f"The splits {some(sorted(filter(None, splits)))} are pooled."
-            " To keep them, add --config.data.given_split=true."
-        )
+    kinds = set(splits.values())
+    spares_test = options.spares_test and names.TEST in kinds and len(kinds) > 1
+    if not options.given_split:
+        _note_splits(splits, spares_test, account)
     found: dict[str, list[Item]] = {}
     for entry in entries:
         group = entry.group
         if options.given_split:
             group = _checked_split(entry, splits[entry.split]) + SPLIT_MARK + group
+        elif spares_test:
+            group = (names.TEST if splits[entry.split] == names.TEST else names.TRAINING) + SPLIT_MARK + group
         found.setdefault(sites[entry.site], []).append(Item(entry.path, entry.label, entry.packed or entry.file, group))
     if options.given_split and not any(splits.values()):
         raise UserError(
@@ -51,6 +52,18 @@ def collect(entries: Sequence[Entry], account: Account, options: Options) -> Col
             " --layout=split/class or --columns=split=NAME."
         )
     return of_files(found, account)
+
+
+def _note_splits(splits: Mapping[str, str], spares_test: bool, account: Account) -> None:
+    """Says what becomes of a split that is not kept. `splits` has the kind of each, by the data's name for it."""
+    spared = sorted(name for name, kind in splits.items() if spares_test and kind == names.TEST)
+    pooled = {name: kind for name, kind in splits.items() if name and name not in spared}
+    if spared:
+        account.notes.append(f"The images of {some(spared)} are kept for testing, and never trained on.")
+    if len(set(pooled.values()) - {""}) > 1:
+        account.notes.append(
+            f"The splits {some(sorted(pooled))} are pooled. To keep them, add --config.data.given_split=true."
+        )
 
 
 def _respaced(given: Iterable[str]) -> dict[str, str]:

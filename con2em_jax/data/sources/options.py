@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ml_collections import ConfigDict
 
 from con2em_jax.base.errors import UserError, unknown_name
+from con2em_jax.config.own_photos import LATEST_READING
 from con2em_jax.data.sources.names import composed
 
 LEVELS = ("site", "class", "group", "split", "_")
@@ -22,6 +23,7 @@ class Options:
       layout: one of `LEVELS` for each level of folders.
       columns: by role, a column's name or a pattern over several. An empty one means that no column has the role.
       given_split: whether the data's own split is kept.
+      spares_test: whether, if it is not, the data's own test images are still kept from training.
       targets: names that must be sites, whatever they look like.
       has_group_pattern: whether the groups will come from the file names.
       lone_site: the name for the site of data that names none.
@@ -32,6 +34,7 @@ class Options:
     layout: tuple[str, ...] = ()
     columns: Mapping[str, str] = field(default_factory=dict)
     given_split: bool = False
+    spares_test: bool = False
     targets: frozenset[str] = frozenset()
     has_group_pattern: bool = False
     lone_site: str = "site"
@@ -45,6 +48,7 @@ class Options:
             parse_layout(data.layout),
             parse_columns(data.columns),
             data.given_split,
+            data.reading == LATEST_READING,
             parse_targets(data.test_domains),
             bool(data.group_pattern),
         )

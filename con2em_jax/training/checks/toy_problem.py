@@ -28,6 +28,7 @@ _SETTINGS = {
     "train.steps": 5000,  # of which only a few are taken
     "train.learning_rate": RATE,
     "train.microbatch": 0,
+    "train.average": "none",
 }
 
 

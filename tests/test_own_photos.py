@@ -1,0 +1,242 @@
+"""Under default settings, training on one's own photos erases nothing that carries the label, and scores honestly."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from con2em_jax import UserError, default_config, evaluate, export, load_config, restore, set_method, train
+from con2em_jax.storage import records
+from con2em_jax.training.configure import validate
+from tests import mirror, toys
+from tests.test_pixels import dicom, tiff
+
+BACKBONE = str(toys.REPOSITORY / "tests/pixel_encoder.py")
+SMALL = {"model.backbone": BACKBONE, "model.weights": "none", "data.image_size": 8, "data.test_domains": "south"}
+SMALL |= {"train.steps": 60, "train.eval_every": 60, "train.batch_size": 16, "train.learning_rate": 0.01}
+SLOWLY = {"train.steps": 300, "train.eval_every": 150, "train.learning_rate": 0.002}
+PROTOCOL = {"crop_area": 0.7, "flip": True, "colour_jitter": 0.3, "greyscale": 0.1}
+
+
+def write(root, draw, classes, per_class=10, sites=("north", "south"), suffix=".png"):
+    """`draw(label, site, rng)` gives a file's content, or its pixels."""
+    for site in sites:
+        rng = np.random.default_rng(list(site.encode()))
+        for label in classes:
+            (folder := root / site / label).mkdir(parents=True, exist_ok=True)
+            for index in range(per_class):
+                drawn = draw(label, site, rng)
+                content = drawn if isinstance(drawn, bytes) else toys.encoded(Image.fromarray(drawn), "PNG")
+                (folder / f"{index}{suffix}").write_bytes(content)
+    return root
+
+
+def trained(root, name="folder:erm", **settings):
+    workdir = root.with_name("run")
+    return workdir, train(load_config(name, SMALL | {"data.root": str(root)} | settings), workdir)
+
+
+def noisy(pixels, rng):
+    return np.clip(pixels + rng.normal(0, 12, pixels.shape), 0, 255).astype(np.uint8)
+
+
+def scene(rng):
+    blots = rng.integers(256, size=(6, 6, 3), dtype=np.uint8)
+    return np.asarray(Image.fromarray(blots).resize((32, 32), Image.Resampling.BICUBIC))
+
+
+def test_the_label_may_be_a_side_a_hue_or_a_brightness_at_the_edge_of_a_wide_picture(tmp_path):
+    colours = {"red": (200, 60, 60), "orange": (200, 110, 60), "dim": (160, 48, 48)}
+
+    def draw(label, site, rng):
+        colour, side = label.split()
+        pixels = np.zeros((24, 72, 3))
+        pixels[:, :16] = colours[colour]
+        return noisy(pixels if side == "left" else pixels[:, ::-1], rng)
+
+    classes = [f"{colour} {side}" for colour in colours for side in ("left", "right")]
+    _, summary = trained(write(tmp_path / "sites", draw, classes), **SLOWLY)
+    assert summary["test_accuracy"] == {"south": 1}
+
+
+def test_a_benchmark_keeps_the_protocol_and_own_photos_get_safe_defaults_whichever_config_names_them(tmp_path):
+    def of(config):
+        return {key: config.data[key] for key in PROTOCOL}, config.train.average
+
+    by_hand = default_config()
+    by_hand.data.name = "pacs"
+    for config in (load_config("pacs"), load_config("pacs_short"), validate(set_method(by_hand, "erm"))):
+        assert of(config) == (PROTOCOL, "none")
+    assert of(load_config("folder", {"data.name": "pacs"})) == (PROTOCOL, "none")
+    safe = {"crop_area": 0.9, "flip": False, "colour_jitter": 0, "greyscale": 0}
+    for config in (load_config("folder"), load_config("pacs_short", {"data.name": "folder"})):
+        assert of(config) == (safe, "sma")
+    chosen = load_config("folder", {"data.flip": "true", "train.average": "none"})
+    assert of(chosen) == (safe | {"flip": True}, "none")
+
+    assert load_config("folder_frozen").method.tied and load_config("folder", {"model.frozen": True}).method.tied
+    assert not any(load_config(name).method.tied for name in ("folder", "pacs", "pacs_frozen"))
+    assert not load_config("folder_frozen", {"method.tied": False}).method.tied
+
+
+def test_bursts_stay_on_one_side_so_validation_is_no_better_than_fresh_pictures(tmp_path):
+    root, rng = tmp_path / "sites", np.random.default_rng(0)
+    for label in "ab":  # which nothing in a scene tells
+        (root / label).mkdir(parents=True)
+        for burst in range(25):
+            pixels = scene(rng)
+            for shot in range(4):
+                Image.fromarray(noisy(pixels, rng)).save(root / label / f"{burst}_{shot}.png")
+    workdir, summary = trained(root, **SLOWLY, **{"data.test_domains": ""})
+    assert records.read(workdir)[-1]["loss"] < 0.3  # it has learned the scenes by heart
+    assert summary["val_accuracy"] < 0.8 and summary.get("val_worst_group_accuracy") is None
+
+
+def test_a_fixed_camera_is_no_burst(tmp_path):
+    bench = scene(np.random.default_rng(1))
+
+    def draw(label, site, rng):
+        pixels = bench.astype(float)
+        pixels[..., 2] += 60 * (label == "blue")  # which hardly shows in grey
+        return noisy(pixels, rng)
+
+    _, summary = trained(write(tmp_path / "sites", draw, ["blue", "plain"]))
+    assert summary["test_images"] == {"south": 16} and summary["test_accuracy"] == {"south": 1}
+
+
+def test_copies_of_source_pictures_are_not_scored(tmp_path):
+    root = write(tmp_path / "sites", lambda label, site, rng: scene(rng), "ab")
+    _, clean = trained(shutil.copytree(root, tmp_path / "clean/sites"), **{"data.holdout": 0.01})
+    for index in range(3):
+        shutil.copy(root / f"north/a/{index}.png", root / f"south/a/copy{index}.png")
+        Image.open(root / f"north/b/{index}.png").resize((40, 40)).save(root / f"south/b/copy{index}.jpg", quality=90)
+    workdir, summary = trained(root, **{"data.holdout": 0.01})
+    assert clean["test_images"]["south"] <= summary["test_images"]["south"] <= 20
+    assert evaluate(workdir, data=root / "south", backbone=BACKBONE)["test_images"] == {"south": 23}
+
+    shutil.rmtree(root / "south")
+    shutil.copytree(root / "north", root / "south")
+    with pytest.raises(UserError, match="'south' are in the source sites too"):
+        trained(shutil.copytree(root, tmp_path / "same/sites"))
+
+
+def test_a_patient_of_a_source_is_not_scored_at_the_target(tmp_path):
+    root = write(tmp_path / "sites", lambda label, site, rng: scene(rng), "ab")
+    for file in [*root.glob("north/a/[01].png"), *root.glob("south/*/[0-3].png")]:
+        file.rename(file.with_name(f"anna_{file.name}"))
+    _, summary = trained(root, **{"data.group_pattern": "anna", "data.holdout": 0.01, "train.steps": 1})
+    assert summary["test_images"] == {"south": 11}  # of the twelve others, one is the oracle's
+
+
+def test_a_given_test_split_is_never_trained_on(tmp_path):
+    def draw(label, split, rng):
+        is_red = (label == "a") != (split == "test")  # the larger test split teaches the opposite
+        return noisy(np.full((8, 8, 3), (200, 40, 40) if is_red else (40, 40, 200)), rng)
+
+    root = write(tmp_path / "photos", draw, "ab", sites=["train", "val"], per_class=5)
+    write(root, draw, "ab", sites=["test"], per_class=30)
+    workdir, summary = trained(root, **{"data.test_domains": ""})
+    assert summary["val_accuracy"] == 1
+    for asked in ({"data": root / "test"}, {"data": root}, {"data": root, "given_split": True}):
+        scored = evaluate(workdir, backbone=BACKBONE, **asked)
+        assert (*scored["test_images"].values(), *scored["test_accuracy"].values()) == (60, 0)
+
+
+def test_a_thermal_picture_keeps_its_level_in_training_prediction_and_an_export(tmp_path):
+    def draw(label, site, rng):
+        return tiff(rng.normal({"cold": 280, "warm": 320}[label], 1, (8, 8)).astype(np.float32))
+
+    workdir, summary = trained(write(tmp_path / "sites", draw, ["cold", "warm"], suffix=".tif"))
+    assert summary["test_accuracy"] == evaluate(workdir, backbone=BACKBONE)["test_accuracy"] == {"south": 1}
+    new = sorted(write(tmp_path / "new", draw, ["cold", "warm"], 1, ["oslo"], ".tif").rglob("*.tif"))
+    for model in (restore(workdir, backbone=BACKBONE), restore(export(workdir, backbone=BACKBONE))):
+        assert model.probabilities(new).argmax(axis=1).tolist() == [0, 1]
+
+
+def shown(root, *files):
+    """The pictures that a model which was trained on `root` makes of these files."""
+    workdir, _ = trained(root, **{"train.steps": 1, "train.eval_every": 1})
+    model = restore(workdir, backbone=BACKBONE)
+    return [model.load(file).pixels[..., 0].astype(int) for file in files]
+
+
+def test_a_tissue_is_one_grey_in_every_ct_picture_whatever_else_is_in_it_or_its_window_is(tmp_path):
+    def draw(label, site, rng):
+        levels = np.full((8, 8), 40)
+        levels[0], levels[1] = rng.choice([-1000, -100]), rng.integers(60, 3000)
+        window = {"WindowCenter": 40, "WindowWidth": int(rng.integers(80, 900))} if rng.random() < 0.5 else {}
+        return dicom(np.uint16(levels + 1024), Modality="CT", RescaleSlope=1, RescaleIntercept=-1024, **window)
+
+    root = write(tmp_path / "sites", draw, "ab", suffix=".dcm")
+    pictures = shown(root, *root.rglob("*.dcm"))
+    assert len({picture[5, 5] for picture in pictures}) == 1
+    assert all(picture[0, 0] < picture[5, 5] < picture[1, 1] for picture in pictures)
+
+
+@pytest.mark.parametrize("by", ["site", "picture"])
+def test_cameras_that_differ_only_in_depth_keep_their_contrast_and_so_does_a_new_one(by, tmp_path):
+    ramp = np.linspace(0, 1, 64).reshape(8, 8)
+
+    def draw(label, site, rng):
+        whites = {"east": 4095, "north": 65535, "south": 255.0, "west": 16383}
+        white = whites[site if by == "site" else rng.choice(["east", "north"])]
+        levels = white * rng.permutation(ramp.ravel()).reshape(8, 8)
+        return tiff(levels.astype(np.float32 if isinstance(white, float) else np.uint16))
+
+    root = write(tmp_path / "sites", draw, "ab", sites=["east", "north", "south", "west"], suffix=".tif")
+    for picture in shown(root, *root.rglob("*.tif")):
+        np.testing.assert_allclose(np.sort(picture.ravel()), 255 * ramp.ravel(), atol=5)
+
+
+def test_a_held_out_site_has_no_say_in_the_scale(tmp_path):
+    def scales(folder, warmth):
+        def draw(label, site, rng):
+            return tiff(np.float32(rng.uniform(280, 320, (8, 8)) + warmth * (site == "south")))
+
+        workdir, _ = trained(write(folder / "sites", draw, "ab", suffix=".tif"), **{"train.steps": 1})
+        return json.loads((workdir / "config.json").read_text())["data"]["scales"]
+
+    assert scales(tmp_path / "alike", 0) == scales(tmp_path / "warmer", 15)
+
+
+def test_a_scan_of_many_frames_is_neither_learned_nor_answered(root, tmp_path):
+    frames = np.random.default_rng(0).integers(4096, size=(5, 8, 8), dtype=np.uint16)
+    first, *others = (Image.fromarray(np.uint8(frame // 16)) for frame in frames)
+    files = {"a.dcm": dicom(frames), "b.tif": tiff(frames, photometric="minisblack")}
+    files["c.gif"] = toys.encoded(first, "GIF", save_all=True, append_images=others)
+    for name, content in files.items():
+        (root / "east/red" / name).write_bytes(content)
+    workdir, summary = trained(root, **{"train.steps": 1})
+    assert summary["unreadable_images"] == 3
+    for name in files:
+        with pytest.raises(UserError, match="5 frames"):
+            restore(workdir, backbone=BACKBONE).probabilities([root / "east/red" / name])
+
+
+def test_a_model_of_a_benchmark_reads_a_phone_photo_upright(tmp_path):
+    for path, content in mirror.images("vlcs").items():
+        (tmp_path / "VLCS" / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "VLCS" / path).write_bytes(content)
+    workdir, _ = trained(tmp_path / "VLCS", "vlcs:erm", **{"data.test_domains": "SUN09", "train.steps": 1})
+    upright, exif = Image.fromarray(scene(np.random.default_rng(0))), Image.Exif()
+    exif[0x0112] = 6
+    upright.rotate(90).save(tmp_path / "phone.png", exif=exif)
+    for model in (restore(workdir, backbone=BACKBONE), restore(export(workdir, backbone=BACKBONE))):
+        of_phone, of_upright, of_sideways = model.probabilities([tmp_path / "phone.png", upright, upright.rotate(90)])
+        assert of_phone.tolist() == of_upright.tolist() != of_sideways.tolist()
+
+
+def test_the_cache_holds_no_tag_of_any_file(root, tmp_path):
+    name, exif = "Jane Patient", Image.Exif()
+    exif[0x013B] = name
+    for size in (16, 600):  # one is shrunk
+        image = Image.effect_noise((size, size), 50).convert("RGB")
+        for suffix in ("jpg", "png", "webp", "tif"):
+            image.save(root / f"east/red/{size}.{suffix}", exif=exif, comment=name, icc_profile=name.encode())
+            assert name.encode() in (root / f"east/red/{size}.{suffix}").read_bytes()
+    for reading in (1, 2, 3):
+        dataset = toys.prepared(root, tmp_path / "cache", reading=reading)
+        kept = [dataset.records[0][row]["image"] for row in range(dataset.sizes["east"])]
+        assert len(kept) == 29 and not any(name.encode() in file or b"iCCP" in file for file in kept)
