@@ -168,9 +168,9 @@ def test_a_model_too_large_for_a_jax_function_is_exported_without_one(swept, tmp
 def test_a_report_has_a_row_for_each_way_with_the_figure_that_eval_gives(swept):
     report = json.loads(Report.of(swept).as_json())
     rows = {row["method"]: row for row in report["tables"][0]["rows"]}
-    assert rows.pop("Con2EM")["cells"]["south"]["n"] == 3 and not report["left_out"]
+    assert rows.pop("Con2EM (probed head)")["cells"]["south"]["n"] == 3 and not report["left_out"]
     for way, (label, *_) in ways.WAYS.items():
-        row = rows.pop(f"Con2EM {label}")
+        row = rows.pop(f"Con2EM {label} (probed head)")
         assert row["search"] == "3 runs combined" and row["cells"]["south"]["runs"][0]["config"] is None
         assert row["cells"]["south"]["mean"] == evaluate(made(swept, way))["test_accuracy"]["south"]
     assert not rows
@@ -205,6 +205,7 @@ SPOILERS = {
     "damaged": lambda run: next(run.glob("checkpoints/*/predictor/_METADATA")).write_text(""),
     "kind": lambda run: amend(run, lambda content: content["classes"].reverse()),
     "start": lambda run: amend(run, lambda content: content["config"]["model"].update(head="random")),
+    "variant": lambda run: amend(run, lambda content: content["config"]["method"].update(mixup=False)),
     "seen": lambda run: amend(run, lambda content: content["config"]["train"].update(on_all=True)),
 }
 

@@ -136,14 +136,15 @@ def test_our_records_without_their_config_are_not_taken_for_domainbeds_network(t
 
 def test_budgets_and_code_are_flagged_and_the_budget_protocol_is_labelled(tmp_path):
     for trial in range(2):
-        write_run(tmp_path, trial=trial, code=str(trial) * 64)
+        write_run(tmp_path, trial=trial)
+        write_run(tmp_path, row="ERM edited", trial=trial, code="1" * 64)
         write_run(tmp_path, row="New", trial=trial, draw=1, val=(0.9,))
     write_run(tmp_path, row="New", draw=0)
     write_run(tmp_path, row="New", draw=2, val=(0.99,), marker="diverged")
     text = Report.of(tmp_path).as_text()
-    assert "1 setting for ERM; budget protocol, 3 settings in trial 0 and then its winner for New" in text
+    assert "1 setting for ERM, ERM edited; budget protocol, 3 settings in trial 0 and then its winner for New" in text
     assert "code differs among the runs of ERM" in text
-    assert list(rows(tmp_path)) == ["ERM ‡", "New †"]
+    assert list(rows(tmp_path)) == ["ERM ‡", "ERM edited ‡", "New †"]
     assert rows(tmp_path)["New †"][3] == "90.0"
 
 

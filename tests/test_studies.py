@@ -67,7 +67,7 @@ def test_a_study_grows_by_parts_and_loses_no_finished_run(tmp_path):
     [
         ("records.csv", "run000,2", "other,2", "damaged.*has 1 of the 2 lines of run000.*Restore"),
         ("records.csv", "0.25", "", "damaged.*Restore"),
-        ("study.json", '"format_version": 1', '"format_version": 99', "format version 99"),
+        ("study.json", '"format_version": 2', '"format_version": 99', "format version 99"),
     ],
 )
 def test_a_damaged_or_later_study_is_refused(tmp_path, name, old, new, words):
@@ -87,11 +87,11 @@ def test_our_studies_give_the_published_figures_and_frozen_runs_stay_apart():
         ("PACS (pacs_cpu, pacs_recipe, pacs_strong)", "Con2EM"): "71.4 ± 0.5",
         ("PACS (pacs_cpu, pacs_recipe, pacs_strong)", "Con2EM tied, averaged"): "73.6 ± 0.4",
         ("PACS (pacs_cpu, pacs_recipe, pacs_strong)", "ERM SWAD"): "73.6",
-        ("PACS (pacs_last_stage)", "Con2EM_Plus"): "66.0 ± 0.5",
+        ("PACS (pacs_last_stage)", "Con2EM_Plus (averaged)"): "66.0 ± 0.5",
         ("PACS (pacs_short)", "ERM"): "78.7",
         ("PACS (pacs_short)", "Con2EM"): "78.0",
         ("PACS (pacs_short)", "ERM averaged"): "83.0",
-        ("PACS (pacs_frozen)", "ERM"): "90.4 ± 0.6",
+        ("PACS (pacs_frozen)", "ERM (averaged, frozen encoder)"): "90.4 ± 0.6",
         ("RotatedDigits", "Con2EM λ searched"): "91.6 ± 0.2",
         ("ColoredMNIST", "Con2EM"): "49.5",
     }

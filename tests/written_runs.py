@@ -11,6 +11,8 @@ def write_run(folder, *, row="ERM", targets=(0,), trial=0, draw=0, val=(0.5,), t
     """A work directory with an evaluation for each of `val`. `changes` are config keys, with "__" for the dot."""
     domains, marker = changes.pop("domains", DOMAINS), changes.pop("marker", "done")
     hashes = {name: changes.pop(name, "0" * 64) for name in ("code", "weights", "data")}
+    of_users_files = {key: changes.pop(key) for key in ("encoder_sha256", "augmentation_sha256") if key in changes}
+    dataset = changes.pop("dataset", "Folder")
     config = {"seed": trial, "trial": trial, "draw": draw, "label": row.partition(" ")[2]}
     config |= {"data": {"image_size": 8, "group_pattern": ""}, "model": {"backbone": "mnist"}}
     config |= {"train": {"steps": 9, "select_by": "accuracy", "learning_rate": 1 + draw}, "method": {"name": "erm"}}
@@ -19,10 +21,10 @@ def write_run(folder, *, row="ERM", targets=(0,), trial=0, draw=0, val=(0.5,), t
     path = folder / f"run{len(list(folder.glob('run*'))):03}"
     path.mkdir(parents=True)
     identity = {"format": "con2em-workdir", "format_version": 1, "config": config, "method_sha256": hashes["code"]}
-    identity |= {"weights": {"sha256": hashes["weights"]}}
+    identity |= {"weights": {"sha256": hashes["weights"]}} | of_users_files
     identity |= {"data": {"fingerprint": hashes["data"], "images": dict.fromkeys(domains, 9)}}
     (path / "config.json").write_text(json.dumps(identity))
-    args = {"dataset": "Folder", "algorithm": row, "test_envs": targets, "trial_seed": trial, "hparams_seed": draw}
+    args = {"dataset": dataset, "algorithm": row, "test_envs": targets, "trial_seed": trial, "hparams_seed": draw}
     with (path / "results.jsonl").open("w") as file:
         for step, (validation, accuracy) in enumerate(zip(val, test, strict=True), 1):
             line = {f"env{i}_out_acc": accuracy if i in targets else validation for i in range(len(domains))}

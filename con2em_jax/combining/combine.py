@@ -10,7 +10,7 @@ from typing import Any
 from con2em_jax.base import files, text
 from con2em_jax.base.errors import UserError, unknown_name
 from con2em_jax.combining.making import OWN_CODE, Maker
-from con2em_jax.combining.members import LeftOut, Member, find_cells, read_members
+from con2em_jax.combining.members import LeftOut, Member, find_cells, read_members, variants
 from con2em_jax.combining.ways import WAYS, Way
 from con2em_jax.config import user_code
 from con2em_jax.runtime import console, locks
@@ -27,6 +27,8 @@ REASONS = {
     "kind": "differ from most of their trial in the network, the classes, the data or its split",
     "start": "began with other weights or another head than most of their trial, so DiWA can't average them."
     " Seeds share a start only with pretrained weights and model.head=probe or names",
+    "variant": "change the method otherwise than most of their trial, as by SWAD or a switch. To combine each variant,"
+    " give it a block with a label",
     "seen": "trained on their validation images, so restricted DiWA has nothing to choose by",
 }
 
@@ -77,7 +79,10 @@ def _fitting(members: Sequence[Member], way: Way, checked: set[Source], left_out
     if way.needs_validation:
         members = left_out.unless(lambda member: not member.identity.config.train.on_all, members, "seen")
     members = left_out.unlike_most(lambda member: member.kind, members, "kind")
-    return left_out.unlike_most(lambda member: member.start, members, "start") if way.needs_one_start else members
+    if way.needs_one_start:
+        members = left_out.unlike_most(lambda member: member.start, members, "start")
+    by_run = variants(members)
+    return left_out.unlike_most(lambda member: by_run[member.source.run], members, "variant")
 
 
 def _needed_code(member: Member) -> list[str]:

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from con2em_jax.base.errors import UserError
-from con2em_jax.reports.tables import grouped
+from con2em_jax.reports.naming import with_switches
+from con2em_jax.reports.runs import grouped, read_run
 from con2em_jax.storage import combinations, layout, plans, records
 from con2em_jax.storage.checkpoints import PREDICTOR, Checkpoints
 from con2em_jax.storage.combinations import Source
@@ -98,6 +99,16 @@ class LeftOut:
 
     def by_reason(self) -> Mapping[str, list[str]]:
         return {reason: sorted(names) for reason, names in self._runs.items()}
+
+
+def variants(members: Sequence[Member]) -> dict[str, Hashable]:
+    """By the run's name, a key that is equal for runs which change their method alike.
+
+    A combination takes its first run's config, so only then is its row in a report named for what it holds.
+    """
+    runs = with_switches(filter(None, (read_run(member.path, member.source.run) for member in members)))
+    augmentations = {member.source.run: member.identity.augmentation_sha256 for member in members}
+    return {run.name: (run.changes, augmentations[run.name]) for run in runs}
 
 
 def find_cells(folder: Path) -> dict[str, list[str]]:

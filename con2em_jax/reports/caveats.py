@@ -1,19 +1,62 @@
 """What a reader must know before comparing a table's rows."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import itertools
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from con2em_jax.base.text import counted, some
+from con2em_jax.reports.naming import says
 from con2em_jax.reports.runs import Run
 from con2em_jax.reports.selection import TRAINING_DOMAIN, Pick
-from con2em_jax.reports.tables import Row, Table, grouped
+from con2em_jax.reports.tables import Curve, Row, Table, grouped
 from con2em_jax.storage.code import OF_TEXT
+
+MARKS = {"data": "¶", "conditions": "!", "budget": "†", "code": "‡", "targets": "§"}
+_MOST_NAMED = 5
 
 
 class Caveat(NamedTuple):
-    kind: str  # "data", "conditions", "budget", "code" or "targets"
+    kind: str  # a key of `MARKS`
     text: str
-    rows: list[str]  # those that it flags
+    rows: list[str]  # those that it flags. It is empty if it is about every figure that sums up the targets
+
+    @property
+    def mark(self) -> str:
+        return MARKS[self.kind]
+
+
+def marks(caveats: Iterable[Caveat]) -> str:
+    return "".join(dict.fromkeys(caveat.mark for caveat in caveats))
+
+
+def marked(text: str, caveats: Iterable[Caveat]) -> str:
+    return f"{text} {marks(caveats)}".strip()
+
+
+def flagging(caveats: Iterable[Caveat], *rows: str) -> list[Caveat]:
+    """Those that flag any of these rows."""
+    return [caveat for caveat in caveats if not set(rows).isdisjoint(caveat.rows)]
+
+
+def flagging_curve(table: Table, curve: Curve) -> list[Caveat]:
+    """Those of the curve's rows, but for their search budgets: each point is one setting."""
+    return [caveat for caveat in flagging(find_caveats(table), *curve.rows) if caveat.kind != "budget"]
+
+
+def unnamed_changes(table: Table, shown: Collection[str] | None = None) -> list[str]:
+    """Sentences on the changes that the names of the `shown` rows, or of all, leave out.
+
+    Those are a recipe that all share, and what a label stands for.
+    """
+    changes = {row.name: row.example.changes.words for row in table.rows if shown is None or row.name in shown}
+    unnamed = {name: [word for word in words if not says(name, word)] for name, words in changes.items()}
+    in_every_row = (
+        word for words in unnamed.values() for word in words if all(word in row for row in changes.values())
+    )
+    shared = list(dict.fromkeys(in_every_row))
+    rest = {name: [word for word in words if word not in shared] for name, words in unnamed.items()}
+    return [f"{subject}: {', '.join(words)}." for subject, words in [("Every run", shared), *rest.items()] if words]
 
 
 def find_caveats(table: Table) -> list[Caveat]:
@@ -33,10 +76,19 @@ def _shown(table: Table) -> list[Run]:
 
 
 def missing_targets(table: Table) -> Iterator[Caveat]:
-    if table.num_targets == 1 and len(table.columns) < len(table.domains) and not table.official_metric:
-        missing = [name for index, name in enumerate(table.domains) if (index,) not in table.columns]
-        share = f"{len(table.columns)} of the {len(table.domains)} domains"
-        yield Caveat("targets", f"The average on {table.dataset} covers {share}. It lacks {some(missing)}.", [])
+    """For a table that lacks one of the ways to hold out as many domains as it does."""
+    num_domains, num_targets = len(table.domains), table.num_targets
+    possible = math.comb(num_domains, num_targets)
+    if len(table.columns) == possible or table.official_metric:
+        return
+    choices = itertools.combinations(range(num_domains), num_targets)
+    lacking = (table.heading(targets).removeprefix("from ") for targets in choices if targets not in table.columns)
+    named = list(itertools.islice(lacking, _MOST_NAMED))  # many domains have too many subsets to list
+    unnamed = possible - len(table.columns) - len(named)
+    missing = ", ".join(named) + (f" and {unnamed:,} more" if unnamed else "")
+    kind = "domains" if num_targets == 1 else "sources" if num_targets == num_domains - 1 else "sets of targets"
+    share = f"{len(table.columns)} of the {possible:,} {kind}"
+    yield Caveat("targets", f"The average on {table.dataset} covers {share}. It lacks {missing}.", [])
 
 
 def _data(table: Table, runs: list[Run]) -> Iterator[Caveat]:
@@ -87,18 +139,11 @@ def _budgets(table: Table) -> Iterator[Caveat]:
 
 def _conditions(table: Table, runs: list[Run]) -> Iterator[Caveat]:
     for aspect in dict.fromkeys(aspect for run in runs for aspect in run.conditions):
-        known = [run for run in runs if aspect in run.conditions]
-        groups = [known]
-        if aspect == "data" and table.benchmark == "ColoredMNIST":  # it is coloured anew in each trial
-            groups = list(grouped(known, lambda run: run.repeat.trial).values())
-        for group in groups:
-            rows = _rows_by_value(group, aspect)
-            if len(rows) > 1:
-                usual = next((value for value in rows if table.rows[0].name in rows[value]), None)
-                others = sorted({name for value, names in rows.items() if value != usual for name in names})
-                words = f"These rows don't compare: they differ in {aspect}: {_listed(rows)}."
-                yield Caveat("conditions", words, others)
-                break
+        rows = _rows_by_value([run for run in runs if aspect in run.conditions], aspect)
+        if len(rows) > 1:
+            usual = next((value for value in rows if table.rows[0].name in rows[value]), None)
+            others = sorted({name for value, names in rows.items() if value != usual for name in names})
+            yield Caveat("conditions", f"These rows don't compare: they differ in {aspect}: {_listed(rows)}.", others)
 
 
 def _without_validation(runs: list[Run]) -> Iterator[Caveat]:
@@ -112,19 +157,14 @@ def _rows_by_value(runs: list[Run], aspect: str) -> dict[Any, list[str]]:
 
 
 def _code(runs: list[Run]) -> Iterator[Caveat]:
+    """The runs of one method should share its code, whatever their rows."""
     ours = (run for run in runs if run.is_ours)
-    for own in grouped(ours, _comparable_code).values():
-        by_code = grouped(own, lambda run: str(run.code).removeprefix(OF_TEXT)[:8])
+    for relatives in grouped(ours, lambda run: (run.title, str(run.code).startswith(OF_TEXT))).values():
+        by_code = grouped(relatives, lambda run: str(run.code).removeprefix(OF_TEXT)[:8])
         if len(by_code) > 1:
+            rows = _rows(relatives)
             versions = "; ".join(f"{code} in {counted(len(made), 'run')}" for code, made in by_code.items())
-            yield Caveat(
-                "code", f"The method's code differs among the runs of {some(_rows(own))}: {versions}.", _rows(own)
-            )
-
-
-def _comparable_code(run: Run) -> tuple[str, bool]:
-    """Equal for the runs of one method, whatever their labels, if their hashes are of one kind."""
-    return run.row.removesuffix(run.stored["label"]).strip(), str(run.code).startswith(OF_TEXT)
+            yield Caveat("code", f"The method's code differs among the runs of {some(rows)}: {versions}.", rows)
 
 
 def _rows(runs: Iterable[Run]) -> list[str]:

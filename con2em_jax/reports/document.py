@@ -14,7 +14,7 @@ from con2em_jax.reports import domainbed, grids, latex, outputs
 from con2em_jax.reports.discovery import find_runs
 from con2em_jax.reports.grids import Grid
 from con2em_jax.reports.selection import TRAINING_DOMAIN, Targets
-from con2em_jax.reports.tables import Row, Table, find_curves, grouped, make_tables
+from con2em_jax.reports.tables import Row, Table, find_curves, find_row, grouped, make_tables
 from con2em_jax.runtime import console, processes
 
 if TYPE_CHECKING:
@@ -41,12 +41,13 @@ class Report:
         runs, left_out = find_runs(folder)
         left_out["no_target"] = [run.name for run in runs if not run.targets]
         left_out = {reason: left_out[reason] for reason in _REASONS if left_out.get(reason)}
-        if baseline and runs and baseline not in (rows := sorted({run.row for run in runs})):
-            raise unknown_name("method", baseline, rows)
         tables = list(make_tables(runs, baseline or "ERM"))
         if not tables:
             found = "".join(f"\n{line}" for line in _omissions(left_out))
             raise UserError(f"Found no finished run with a target beneath {folder}. Give a sweep's folder.{found}")
+        rows = sorted({run.row for table in tables for run in table.runs})
+        if baseline and baseline not in {*rows, *(run.given_name for run in runs)}:
+            raise unknown_name("method", baseline, rows)
         return cls(folder.resolve().name, tables, list(_grids(tables, paper)), left_out)
 
     def as_text(self) -> str:
@@ -65,7 +66,7 @@ class Report:
         content = outputs.as_json(self.tables, self.left_out)
         written: dict[str, str | bytes] = {
             "tables.tex": latex.render(self.grids),
-            "tables.csv": outputs.as_csv(content),
+            "tables.csv": outputs.as_csv(self.tables),
             "diagnostics.csv": outputs.diagnostics(self.tables),
         }
         written |= outputs.winners(self.tables)
@@ -111,7 +112,7 @@ class Report:
 def _check_choice(tables: Sequence[Table], methods: Sequence[str], target: str | None) -> None:
     rows = list(dict.fromkeys(row.name for table in tables for row in table.rows))
     headings = list(dict.fromkeys(table.heading(targets) for table in tables for targets in table.columns))
-    if unknown := [name for name in methods if name not in rows]:
+    if unknown := [name for name in methods if not any(find_row(table.rows, name) for table in tables)]:
         raise unknown_name("method", unknown[0], rows)
     if target and target not in headings:
         raise unknown_name("target", target, headings)
@@ -119,8 +120,9 @@ def _check_choice(tables: Sequence[Table], methods: Sequence[str], target: str |
 
 def _shown(table: Table, methods: Sequence[str]) -> list[Row]:
     """The rows asked for, or else two: the baseline and Con2EM, where the table has them."""
-    by_interest = sorted(table.rows, key=lambda row: (row is not table.baseline, row.name != "Con2EM"))
-    return [row for row in table.rows if row.name in methods] or by_interest[:2]
+    asked, con2em = [find_row(table.rows, name) for name in methods], find_row(table.rows, "Con2EM")
+    by_interest = sorted(table.rows, key=lambda row: (row is not table.baseline, row is not con2em))
+    return [row for row in table.rows if any(row is wanted for wanted in asked)] or by_interest[:2]
 
 
 def _column(table: Table, heading: str | None) -> Targets:

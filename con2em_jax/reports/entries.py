@@ -55,6 +55,8 @@ def _from_config(identity: dict[str, Any]) -> dict[str, Any]:
         "domains": list(identity["data"]["images"]),
         "config": flatten(identity["config"]),
         "code_sha256": identity["method_sha256"],
+        "encoder_sha256": identity.get("encoder_sha256"),
+        "augmentation_sha256": identity.get("augmentation_sha256"),
         "weights_sha256": identity["weights"]["sha256"],
         "fingerprint": identity["data"]["fingerprint"],
         "unpublished": _unpublished(identity["config"]["data"].get("name", ""), identity["data"]),

@@ -1,6 +1,7 @@
 """The figures of a table: learning curves, confusion matrices, cost, t-SNE and accuracy against a setting."""
 
 import dataclasses
+import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,10 +11,19 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from con2em_jax.base.text import slug
+from con2em_jax.base.text import printable, slug
 from con2em_jax.rendering.drawing import Drawing, colours, panels, short, style
 from con2em_jax.rendering.pages import Chart
 from con2em_jax.reports import tsne
+from con2em_jax.reports.caveats import (
+    Caveat,
+    find_caveats,
+    flagging,
+    flagging_curve,
+    marked,
+    missing_targets,
+    unnamed_changes,
+)
 from con2em_jax.reports.grids import scope
 from con2em_jax.reports.selection import Targets
 from con2em_jax.reports.statistics import Mean
@@ -23,6 +33,8 @@ from con2em_jax.storage.metrics import FIGURES
 
 _MOST_COLUMNS, _MOST_LINES, _MOST_NAMES, _MOST_NUMBERED = 6, 6, 20, 10
 _SHAPES = "o^sDvPX*<>"
+_LONGEST_NAME, _NAME_WIDTH = 120, 30  # in characters. A row's name is wrapped, since its end tells it from others
+_NOTE_WIDTH = 17  # in characters an inch
 
 
 class Saved(NamedTuple):
@@ -39,14 +51,45 @@ def plan(table: Table, shown: Sequence[Row], target: Targets) -> Iterator[Sketch
 
     The larger ones hold only the `shown` rows, and t-SNE only one `target`.
     """
+    caveats = find_caveats(table)
+    labels = {row.name: _label(row.name, flagging(caveats, row.name)) for row in table.rows}
     chosen = dataclasses.replace(table, runs=[])  # the others may be thousands
+
+    def noted(sketch: Sketch, rows: Sequence[str], flags: Sequence[Caveat]) -> Sketch:
+        explained = [f"{caveat.mark} {caveat.text}" for caveat in flags]
+        return partial(_with_notes, sketch, [*unnamed_changes(table, rows), *explained])
+
+    def of_rows(draw_rows: Callable[..., Drawing | None], rows: Sequence[Row], *arguments: Any) -> Sketch:
+        labelled, names = [Row(labels[row.name], row.picks) for row in rows], [row.name for row in rows]
+        return noted(partial(draw_rows, chosen, labelled, *arguments), names, flagging(caveats, *names))
+
     lines = [*shown, *(row for row in table.rows if row not in shown)][: max(_MOST_LINES, len(shown))]
-    yield partial(_learning_curves, chosen, lines)
-    yield partial(_confusions, chosen, shown)
-    yield partial(_embeddings, chosen, shown, target)
+    yield of_rows(_learning_curves, lines)
+    yield of_rows(_confusions, shown)
+    yield of_rows(_embeddings, shown, target)
     for curve in find_curves(table):
-        yield partial(_curve, chosen, curve)
-    yield partial(_cost, chosen, _seconds_per_update(table))
+        flags = flagging_curve(table, curve)
+        sketch = partial(_curve, chosen, curve, _label(curve.row, flags))
+        yield noted(sketch, curve.rows, [*flags, *missing_targets(table)])
+    yield of_rows(
+        _cost, table.rows, {labels.get(name): seconds for name, seconds in _seconds_per_update(table).items()}
+    )
+
+
+def _label(name: str, caveats: Sequence[Caveat]) -> str:
+    return textwrap.fill(marked(short(name, _LONGEST_NAME), caveats), _NAME_WIDTH)
+
+
+def _with_notes(sketch: Sketch, notes: Sequence[str]) -> Drawing | None:
+    """Sets the notes in the figure itself, since its PDF goes into a paper without the page."""
+    drawing = sketch()
+    if drawing and notes:
+        figure = drawing.figure
+        width = int(_NOTE_WIDTH * figure.get_figwidth())
+        lines = [line for note in notes for line in textwrap.wrap(printable(note), width)]
+        figure.suptitle("\n".join(lines), x=0.01, ha="left", size=7)
+        figure.set_figheight(figure.get_figheight() + 0.12 * len(lines))
+    return drawing
 
 
 def draw(sketch: Sketch) -> Saved | None:
@@ -100,7 +143,7 @@ def _confusions(table: Table, rows: Sequence[Row]) -> Drawing | None:
     for (i, j), confusion in found.items():
         if confusion:
             _matrix(axes[i, j], *confusion)
-            axes[i, j].set_title(f"{short(rows[i].name)} on {short(table.heading(columns[j]))}")
+            axes[i, j].set_title(f"{rows[i].name}\non {short(table.heading(columns[j]))}")
         else:
             axes[i, j].set_axis_off()
     caption = "Percent of each true class (row) that was given each class (column), on the target, repeats summed."
@@ -148,15 +191,15 @@ def _embeddings(table: Table, rows: Sequence[Row], targets: Targets) -> Drawing 
             look = {"marker": _SHAPES[domain % len(_SHAPES)], "s": 16, "lw": outline, "ec": "k"}
             upper.scatter(*points[own].T, c=by_class[sample.labels[own] % len(classes)], **look)
             lower.scatter(*points[own].T, color=by_domain[domain], **look)
-        upper.set(title=f"{short(name)}, by class", xticks=[], yticks=[])
-        lower.set(title=f"{short(name)}, by domain", xticks=[], yticks=[])
+        upper.set(title=f"{name}, by class", xticks=[], yticks=[])
+        lower.set(title=f"{name}, by domain", xticks=[], yticks=[])
 
     def key(colour: Any, shape: str = "o") -> Line2D:
         return Line2D([], [], color=colour, marker=shape, ls="")
 
     if len(classes) <= _MOST_NAMES:
-        _legend(figure, classes, list(map(key, by_class)), "outside right upper")
-    names = [f"{name} (target)" if index in targets else name for index, name in enumerate(table.domains)]
+        _legend(figure, list(map(short, classes)), list(map(key, by_class)), "outside right upper")
+    names = [short(name) + (" (target)" if index in targets else "") for index, name in enumerate(table.domains)]
     _legend(figure, names, [key(c, _SHAPES[i % len(_SHAPES)]) for i, c in enumerate(by_domain)], "outside right lower")
     caption = (
         "t-SNE of the features of images that training never saw, from one repeat, as in the paper's Figures 3"
@@ -165,7 +208,7 @@ def _embeddings(table: Table, rows: Sequence[Row], targets: Targets) -> Drawing 
     return _drawing(table, "tsne", f"features with {table.heading(targets)} held out", caption, figure)
 
 
-def _curve(table: Table, curve: Curve) -> Drawing:
+def _curve(table: Table, curve: Curve, label: str) -> Drawing:
     columns = table.columns[:_MOST_COLUMNS]
     figure, axes = panels(1, len(columns) + 2, 2.1, 2.5, sharex=True)
     series: dict[str, list[Mean | None]] = {
@@ -173,7 +216,8 @@ def _curve(table: Table, curve: Curve) -> Drawing:
     }
     means = [row.average(table.columns) for row in curve.points.values()]
     scores = [Mean(row.score(), None, 1) for row in curve.points.values()]
-    titled: list[tuple[str, Any]] = [*series.items(), ("mean of the targets", means), ("validation", scores)]
+    mean_title = marked("mean of the targets", missing_targets(table))
+    titled: list[tuple[str, Any]] = [*series.items(), (mean_title, means), ("validation", scores)]
     for axis, (title, values) in zip(axes[0], titled, strict=True):
         known = [(x, 100 * y.mean, 100 * (y.error or 0)) for x, y in zip(curve.points, values, strict=True) if y]
         if known:
@@ -183,7 +227,7 @@ def _curve(table: Table, curve: Curve) -> Drawing:
             axis.set_xscale("log")
             axis.set_xticks(list(curve.points), [f"{x:g}" for x in curve.points])
             axis.minorticks_off()
-    axes[0, 0].set_ylabel(_axis_title(table))
+    axes[0, 0].set_ylabel(f"{label}\n{_axis_title(table)}")
     caption = "As in the paper's Figure 6. Bars are the tables' errors, and each panel has its own scale."
     return _drawing(table, f"curve-{slug(curve.row)}", f"{curve.row}, by {curve.key}", caption, figure)
 
@@ -199,14 +243,14 @@ def _seconds_per_update(table: Table) -> dict[str, float]:
     return seconds
 
 
-def _cost(table: Table, seconds: Mapping[str, float]) -> Drawing | None:
-    names = [row.name for row in table.rows if row.name in seconds]
+def _cost(table: Table, rows: Sequence[Row], seconds: Mapping[str, float]) -> Drawing | None:
+    names = [row.name for row in rows if row.name in seconds]
     if not names:
         return None
-    figure, ((axis,),) = panels(1, 1, 6.5, 0.8 + 0.28 * len(names))
+    figure, ((axis,),) = panels(1, 1, 6.5, 0.8 + 0.28 * len(names) * max(1 + 0.6 * name.count("\n") for name in names))
     bars = axis.barh(range(len(names)), [seconds[name] for name in names], color=colours(1)[0])
     axis.bar_label(bars, fmt="%.3g", padding=3)
-    axis.set_yticks(range(len(names)), [short(name) for name in names])
+    axis.set_yticks(range(len(names)), names)
     axis.set(xlabel="seconds per update", ylim=(len(names) - 0.5, -0.5))
     axis.margins(x=0.12)
     caption = "The median that the runs of the first draw recorded. It compares only if they had like, idle machines."
@@ -215,4 +259,4 @@ def _cost(table: Table, seconds: Mapping[str, float]) -> Drawing | None:
 
 def _legend(figure: Figure, names: Sequence[str], keys: Sequence[Line2D], place: Any) -> None:
     across = min(len(names), 1 + int(figure.get_figwidth() / 2.2)) if place.endswith("center") else 1
-    figure.legend(keys, [short(name) for name in names], loc=place, ncols=across, frameon=False)
+    figure.legend(keys, names, loc=place, ncols=across, frameon=False)

@@ -45,7 +45,7 @@ def escape(text: str) -> str:
 def _cells(grid: Grid) -> list[list[str]]:
     """With the best of each ranked column in bold, and all that are printed alike."""
     cells = [list(map(escape, row)) for row in grid.rows]
-    for column in range(1, 1 + grid.ranked):
+    for column in grid.ranked:
         means = {index: float(row[column].split()[0]) for index, row in enumerate(grid.rows) if row[column] != EMPTY}
         for index, mean in means.items():
             if len(means) > 1 and mean == max(means.values()):

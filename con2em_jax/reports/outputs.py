@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from con2em_jax.base.text import slug, spreadsheet_safe
-from con2em_jax.reports.caveats import budgets, find_caveats
+from con2em_jax.reports.caveats import Caveat, budgets, find_caveats, flagging, flagging_curve, marks
 from con2em_jax.reports.selection import TRAINING_DOMAIN, Pick, Targets
 from con2em_jax.reports.tables import Row, Table, find_curves
 from con2em_jax.storage.formats import Format
@@ -34,16 +34,23 @@ def as_json(tables: Sequence[Table], left_out: Mapping[str, list[str]]) -> dict[
     return FORMAT.stamp({"tables": list(map(_table, tables)), "left_out": left_out})
 
 
-def as_csv(content: Mapping[str, Any]) -> str:
-    """A line for each cell and each average of `as_json`."""
+def as_csv(tables: Sequence[Table]) -> str:
+    """A line for each cell and each average."""
     lines = []
-    for table in content["tables"]:
-        average = "Avg" if table["num_targets"] == 1 else f"Avg of {table['num_targets']} targets at once"
-        for row in table["rows"]:
-            for target, cell in [*row["cells"].items(), (average, row["average"])]:
-                if cell:
-                    lines.append([table["dataset"], table["selection"], row["method"], target, *_numbers(cell)])
-    return _csv(["dataset", "selection", "method", "target", "mean", "error", "n", "difference", "low", "high"], lines)
+    for table in tables:
+        caveats = find_caveats(table)
+        average = "Avg" if table.num_targets == 1 else f"Avg of {table.num_targets} targets at once"
+        of_averages = [caveat for caveat in caveats if not caveat.rows]
+        for row in table.rows:
+            flags, changes = flagging(caveats, row.name), ", ".join(row.example.changes.words)
+            cells = [(table.heading(targets), [targets], flags) for targets in sorted(row.picks)]
+            for target, columns, flagged in [*cells, (average, table.columns, flags + of_averages)]:
+                if estimate := _estimate(table, row, columns):
+                    place = [table.dataset, table.selection.key, row.name, target]
+                    explained = " ".join(caveat.text for caveat in flagged)
+                    lines.append([*place, *_numbers(estimate), changes, marks(flagged), explained])
+    numbers = ["mean", "error", "n", "difference", "low", "high"]
+    return _csv(["dataset", "selection", "method", "target", *numbers, "changes", "marks", "caveats"], lines)
 
 
 def diagnostics(tables: Sequence[Table]) -> str:
@@ -52,12 +59,14 @@ def diagnostics(tables: Sequence[Table]) -> str:
     for table in tables:
         if table.selection is not TRAINING_DOMAIN:
             continue
+        caveats = find_caveats(table)
         for row in table.rows:
+            place, flags = [table.dataset, table.num_targets, row.name], marks(flagging(caveats, row.name))
             logged = [run.diagnostics for targets in table.columns for run in row.runs(targets)]
             for key in sorted({key for own in logged for key in own}):
                 values = [own[key] for own in logged if key in own]
-                lines.append([table.dataset, table.num_targets, row.name, key, float(np.mean(values)), len(values)])
-    return _csv(["dataset", "targets", "method", "logged", "mean", "runs"], lines)
+                lines.append([*place, key, float(np.mean(values)), len(values), flags])
+    return _csv(["dataset", "targets", "method", "logged", "mean", "runs", "marks"], lines)
 
 
 def _numbers(cell: Mapping[str, Any]) -> list[float | None]:
@@ -98,7 +107,7 @@ def _winner_path(table: Table, pick: Pick) -> str:
 
 
 def _table(table: Table) -> dict[str, Any]:
-    tried = budgets(table)
+    tried, caveats = budgets(table), find_caveats(table)
     return {
         "dataset": table.dataset,
         "domains": table.domains,
@@ -106,14 +115,25 @@ def _table(table: Table) -> dict[str, Any]:
         "metric": table.official_metric or "accuracy",
         "num_targets": table.num_targets,
         "baseline": table.baseline and table.baseline.name,
-        "rows": [{"method": row.name, "search": tried[row.name], **_row(table, row)} for row in table.rows],
-        "caveats": [caveat._asdict() for caveat in find_caveats(table)],
+        "rows": [
+            {"method": row.name, **_remarks(row, caveats), "search": tried[row.name], **_row(table, row)}
+            for row in table.rows
+        ],
+        "caveats": [caveat._asdict() | {"mark": caveat.mark} for caveat in caveats],
         "curves": [
-            {"method": curve.row, "setting": curve.key, "value": value, **_estimate(table, row, table.columns)}
+            {"method": curve.row, "setting": curve.key, "value": value}
+            | _remarks(point, flagging_curve(table, curve))
+            | _estimate(table, point, table.columns)
             for curve in find_curves(table)
-            for value, row in curve.points.items()
+            for value, point in curve.points.items()
         ],
     }
+
+
+def _remarks(row: Row, caveats: Sequence[Caveat]) -> dict[str, Any]:
+    """The changes and marks of a row or of a curve's point, where it has any."""
+    remarks = {"changes": row.example.changes.words, "marks": marks(flagging(caveats, row.example.row))}
+    return {key: remark for key, remark in remarks.items() if remark}
 
 
 def _row(table: Table, row: Row) -> dict[str, Any]:

@@ -3,20 +3,27 @@
 import functools
 import json
 import sys
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from con2em_jax.config import user_code
 from con2em_jax.config.defaults import CODE_SETTINGS, FREE_SETTINGS
 from con2em_jax.data.sources.catalog import official_metric
+from con2em_jax.reports.changes import USERS_DATA, Changes, method_keys
 from con2em_jax.reports.entries import read_entry
 from con2em_jax.storage import combinations, details, studies
+from con2em_jax.storage.code import OF_TEXT
 from con2em_jax.storage.identity import stored_settings
 from con2em_jax.storage.metrics import FIGURES, WORST
 from con2em_jax.storage.records import Record
 from con2em_jax.storage.studies import Entry
+
+K = TypeVar("K", bound=Hashable)
+T = TypeVar("T")
 
 # Runs that differ only in these are one candidate, on several targets or in several trials.
 _NOT_SEARCHED = FREE_SETTINGS | {"seed", "trial", "label", "data.test_domains"}
@@ -25,12 +32,21 @@ _CONDITIONS = {
     "data.group_pattern": "groups",
     "data.given_split": "whether the given split is kept",
     "data.holdout": "held-out share",
+    "data.inputs": "encoder's inputs",
     "data.pixel_range": "pixel range",
     "data.shrink_benchmark": "whether large photos are shrunk",
     "model.backbone": "backbone",
     "model.frozen": "whether the encoder is frozen",
+    "train.on_all": "whether validation images are trained on",
     "train.select_by": "selection metric",
 }
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 class Repeat(NamedTuple):
@@ -62,14 +78,19 @@ class Run:
     benchmark: str  # the data set's title
     dataset: str  # its name in the report, which may set a study apart
     domains: tuple[str, ...]
-    row: str  # the method's title, and the run's label
+    given_name: str  # the method's title, and the run's label
+    label: str
+    row: str  # the given name, to which `name_rows` adds what sets the run apart
+    changes: Changes
+    switches: tuple[str, ...]  # the settings that may change its method, if that has defaults that we don't know
     targets: tuple[int, ...]
     repeat: Repeat
     draw: int
     settings: dict[str, Any]  # those that a search could vary
     stored: dict[str, Any]  # our whole config by dotted key, or DomainBed's "args" and "hparams"
     conditions: dict[str, Any]  # what must agree for two runs to compare
-    code: str | None  # the hash of the method's code
+    code: str | None  # the hash of the method's code, and of a user's encoder
+    sources: dict[str, str]  # its method's name or file, and a short hash of its code, which must agree within a row
     unpublished: str | None  # as in `Entry`
     steps: np.ndarray
     inside: np.ndarray  # of the official metric, if the benchmark has one
@@ -84,6 +105,11 @@ class Run:
     def candidate(self) -> str:
         """Equal for runs with the same settings."""
         return sys.intern(json.dumps(self.settings, sort_keys=True))
+
+    @property
+    def title(self) -> str:
+        """That of its method."""
+        return self.given_name.removesuffix(self.label).strip()
 
     @property
     def is_ours(self) -> bool:
@@ -119,6 +145,7 @@ def make_run(entry: Entry, name: str, location: Location) -> Run:
         benchmark=entry.dataset,
         dataset=entry.dataset,
         domains=tuple(entry.domains),
+        given_name=entry.row,
         row=entry.row,
         targets=tuple(targets),
         draw=entry.draw,
@@ -139,13 +166,37 @@ def _from_config(entry: Entry) -> dict[str, Any]:
     stored, weights = stored_settings({"config": entry.config}), (entry.weights_sha256 or "none")[:8]
     settings = {key: value for key, value in stored.items() if key not in _NOT_SEARCHED}
     settings |= {key: Path(stored[key]).name for key in CODE_SETTINGS}  # a user's file may have moved
-    conditions = {"steps": stored["train.steps"], "weights": weights, "data": str(entry.fingerprint)[:8]}
+    settings["weights"] = weights
+    is_users_method = user_code.is_file(stored["method.name"])
     return {
         "repeat": Repeat(stored["trial"], stored["seed"]),
-        "settings": settings | {"weights": weights},
+        "label": stored["label"],
+        "changes": Changes.of(stored),
+        "switches": tuple(method_keys(settings)) if is_users_method else (),
+        "settings": settings,
         "stored": stored,
-        "conditions": conditions | {title: settings[key] for key, title in _CONDITIONS.items()},
+        "conditions": _conditions(entry, settings, stored["trial"]),
+        "sources": _sources(entry, settings["method.name"]),
     }
+
+
+def _conditions(entry: Entry, settings: dict[str, Any], trial: int) -> dict[str, Any]:
+    data = f"data of trial {trial}" if entry.dataset == "ColoredMNIST" else "data"  # each trial colours it anew
+    conditions = {"steps": settings["train.steps"], "weights": settings["weights"], data: str(entry.fingerprint)[:8]}
+    conditions |= {title: settings[key] for key, title in _CONDITIONS.items()}
+    if settings["data.name"] in USERS_DATA:  # the rules of reading decide their splits and pixels
+        conditions["data.reading"] = settings["data.reading"]
+    if entry.encoder_sha256:
+        conditions["encoder's code"] = entry.encoder_sha256[:8]
+    if entry.augmentation_sha256:
+        conditions[f"code of {settings['data.augmentation']}"] = entry.augmentation_sha256[:8]
+    return conditions
+
+
+def _sources(entry: Entry, method: str) -> dict[str, str]:
+    code = str(entry.code_sha256)
+    kind = "code's text" if code.startswith(OF_TEXT) else "code"  # a hash compares only with its own kind
+    return {"method": method, kind: code.removeprefix(OF_TEXT)[:8]}
 
 
 def _from_arguments(entry: Entry) -> dict[str, Any]:
@@ -155,9 +206,13 @@ def _from_arguments(entry: Entry) -> dict[str, Any]:
         conditions["backbone"] = "+".join(network) or "DomainBed's"
     return {
         "repeat": Repeat(args["trial_seed"], args["trial_seed"]),  # its seed differs from job to job
+        "label": "",
+        "changes": Changes(),
+        "switches": tuple(key for key, value in hparams.items() if isinstance(value, bool | str)),
         "settings": {"hparams_seed": args["hparams_seed"], **hparams},
         "stored": {"args": args, "hparams": hparams},
         "conditions": conditions,
+        "sources": {},
     }
 
 

@@ -21,8 +21,16 @@ from con2em_jax.storage.formats import Content, Format
 from con2em_jax.storage.records import Record
 
 NAME, RECORDS, DETAILS = "study.json", "records.csv", "details.npz"
-FORMAT = Format("con2em-study")  # it holds configs, so an upgrade of theirs in `identity` needs one here too
 _INDENTED_LEVELS = 4  # below these, a value stays on its line, so a run has one line
+
+
+def _from_version_1(content: Content, folder: Path) -> Content:
+    """Version 1 kept no hash of a user's encoder or augmentation. They stay unknown."""
+    return content
+
+
+# A study holds configs, so an upgrade of theirs in `identity` needs one here too.
+FORMAT = Format("con2em-study", (_from_version_1,))
 
 
 class Entry(NamedTuple):
@@ -39,6 +47,8 @@ class Entry(NamedTuple):
 
     config: dict[str, Any] | None = None  # by dotted key
     code_sha256: str | None = None
+    encoder_sha256: str | None = None  # these two are of a user's files
+    augmentation_sha256: str | None = None
     weights_sha256: str | None = None
     fingerprint: str | None = None  # of the data
     unpublished: str | None = None  # how the data differs from the benchmark that it is named for
