@@ -184,8 +184,8 @@ def unfair(tmp_path_factory):
 def test_every_table_marks_rows_that_dont_compare_and_neither_ranks_nor_subtracts_them(unfair):
     report, out = unfair
     overview = report.grids[0]
-    assert overview.rows[1] == ["New", "75.0 †", "75.0 !†", "75.0 †!"]
-    assert r"New & \textbf{75.0 $\dagger$} & 75.0 !$\dagger$ & 75.0 $\dagger$! \\" in (out / "tables.tex").read_text()
+    assert overview.rows[1] == ["New", "75.0 †", "75.0 !†", "75.0 !†"]
+    assert r"New & \textbf{75.0 $\dagger$} & 75.0 !$\dagger$ & 75.0 !$\dagger$ \\" in (out / "tables.tex").read_text()
     grids = [grid for grid in report.grids if grid.title.startswith("Unfair")]
     assert [grid.rows[-1][0] for grid in grids] == ["New !†", "3 !", "New !†", "New !†"]
     assert "worst cases" in grids[2].title and grids[0].rows[1][-1] == "doesn't compare"

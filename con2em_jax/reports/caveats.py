@@ -27,7 +27,8 @@ class Caveat(NamedTuple):
 
 
 def marks(caveats: Iterable[Caveat]) -> str:
-    return "".join(dict.fromkeys(caveat.mark for caveat in caveats))
+    kinds = {caveat.kind for caveat in caveats}
+    return "".join(mark for kind, mark in MARKS.items() if kind in kinds)
 
 
 def marked(text: str, caveats: Iterable[Caveat]) -> str:

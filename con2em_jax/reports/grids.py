@@ -120,8 +120,8 @@ def _overview(title: str, tables: Sequence[Table]) -> Grid:
     header = ["method", *headings, marked("Avg", chain(*incomplete))]
     notes = ["Each data set's own table has n.", *_official(tables)]
     for table, column in zip(tables, caveats, strict=True):
-        notes += [f"{table.dataset}. {sentence}" for sentence in unnamed_changes(table)]
-        notes += [f"{caveat.mark} {table.dataset}. {caveat.text}" for caveat in column]
+        notes += [f"[{table.dataset}] {sentence}" for sentence in unnamed_changes(table)]
+        notes += [f"{caveat.mark} [{table.dataset}] {caveat.text}" for caveat in column]
     can_be_ranked = [table.can_be_ranked for table in tables]
     ranked = [column for column, holds in enumerate([*can_be_ranked, all(can_be_ranked)], 1) if holds]
     return Grid(title, header, rows, notes, ranked)
