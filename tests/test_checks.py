@@ -18,7 +18,6 @@ from con2em_jax.data.pipeline.splits import split, split_groups, split_rows
 from con2em_jax.storage import records
 from tests import toys
 
-
 JITTER = "--config.data.colour_jitter=0.3"  # so that each augmented picture differs
 
 

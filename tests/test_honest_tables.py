@@ -234,3 +234,14 @@ def test_a_curve_keeps_the_point_at_which_a_part_is_off(tmp_path):
         write_run(tmp_path, draw=draw, test=(blend,), train__blend=blend, train__learning_rate=1)
     assert names(tmp_path) == ["ERM", "ERM (blended)"]
     assert list(rows(tmp_path, 1)) == ["0", "0.25", "0.5"]
+
+
+def test_a_table_that_someone_edited_outlives_the_next_report(tmp_path):
+    write_run(tmp_path / "runs")
+    report, out = Report.of(tmp_path / "runs"), tmp_path / "report"
+    report.write(out)
+    fresh = (out / "tables.tex").read_text()
+    (out / "tables.tex").write_text(fresh + "% Mine.")
+    report.write(out)
+    assert [path.read_text() for path in out.rglob("*.unused-*")] == [fresh + "% Mine."]
+    assert (out / "tables.tex").read_text() == fresh

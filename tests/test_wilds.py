@@ -88,7 +88,7 @@ def test_a_report_shows_the_official_metric(fmow):
     assert official != (accuracy := summary["test_accuracy"]["ood_test"])
     assert (table.header[1:3], table.rows[0][1]) == (["ood_test", "Avg"], f"{100 * official:.1f}")
     assert "official metric, worst-group accuracy" in report.as_text()
-    assert worst.rows == [["ERM", *(f"{100 * value:.1f}" for value in (accuracy, cell, official))]]
+    assert worst.rows == [["ERM ¶", *(f"{100 * value:.1f}" for value in (accuracy, cell, official))]]
 
 
 def test_a_sweep_holds_out_only_the_official_test_split(tmp_path):

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from con2em_jax.config import user_code
 from con2em_jax.config.defaults import SETTINGS
+from con2em_jax.config.own_photos import OWN_DATA
 
-USERS_DATA = ("folder", "site")  # the values of `data.name` that stand for no benchmark
 _DIGITS = ("colored_mnist", "rotated_mnist", "digits")
 
 # Settings that change the method, with the words for having them on.
@@ -68,7 +68,7 @@ class Changes(NamedTuple):
     def of(cls, settings: Mapping[str, Any]) -> "Changes":
         """From a whole config by dotted key. The switches of a user's method are left out: it has unknown defaults."""
         method, recipe = list(_method_changes(settings)), list(_recipe_changes(settings))
-        if settings["data.name"] in USERS_DATA and "averaged" in method:  # there it is the default for every method
+        if settings["data.name"] in OWN_DATA and "averaged" in method:  # there it is the default for every method
             method.remove("averaged")
             recipe.insert(0, "averaged")
         return cls(tuple(method), tuple(recipe))

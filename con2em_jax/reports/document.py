@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from con2em_jax.reports.grids import Grid
 from con2em_jax.reports.selection import TRAINING_DOMAIN, Targets
 from con2em_jax.reports.tables import Row, Table, find_curves, find_row, grouped, make_tables
 from con2em_jax.runtime import console, processes
+from con2em_jax.storage.damage import set_aside
 
 if TYPE_CHECKING:
     from con2em_jax.reports.figures import Saved
@@ -77,13 +79,14 @@ class Report:
         written |= {f"figures/{name}.pdf": figure.pdf for name, figure in drawn.items()}
         written["report.html"] = self._page([figure.chart for figure in drawn.values()])
 
+        contents = {name: made.encode() if isinstance(made, str) else made for name, made in written.items()}
         with files.writing_to(out):
-            for stale in set(_written_before(out)) - set(written):
-                (out / stale).unlink(missing_ok=True)
-            for name, own in written.items():
+            _clear_earlier_report(out)
+            for name, made in contents.items():
                 (out / name).parent.mkdir(parents=True, exist_ok=True)
-                (out / name).write_bytes(own.encode() if isinstance(own, str) else own)
-        files.write_atomically(out / outputs.INDEX, json.dumps(content | {"files": list(written)}, indent=1) + "\n")
+                (out / name).write_bytes(made)
+        listed = {"files": list(contents), "checksums": {name: zlib.crc32(made) for name, made in contents.items()}}
+        files.write_atomically(out / outputs.INDEX, json.dumps(content | listed, indent=1) + "\n")
 
     def _drawings(self, methods: Sequence[str], target: str | None) -> dict[str, "Saved"]:
         """By the name of their files."""
@@ -153,12 +156,24 @@ def _omissions(left_out: dict[str, list[str]]) -> list[str]:
     ]
 
 
-def _written_before(out: Path) -> list[str]:
-    """The files of an earlier report. Other files under our names are someone's work."""
+def _clear_earlier_report(out: Path) -> None:
+    """Deletes its files, but sets aside those that someone has edited, as one does a table for a paper."""
+    for name, checksum in _written_before(out).items():
+        if not (path := out / name).is_file():
+            continue
+        if checksum in (None, zlib.crc32(path.read_bytes())):
+            path.unlink()
+        else:
+            console.note(f"{path} was edited, and is kept as {set_aside(path).name}.")
+
+
+def _written_before(out: Path) -> dict[str, int | None]:
+    """The files of an earlier report, with any checksums. Other files under our names are someone's work."""
     with contextlib.suppress(OSError, ValueError):
         if index := outputs.FORMAT.read(out / outputs.INDEX):
-            return [name for name in index.get("files", []) if (out / name).resolve().is_relative_to(out.resolve())]
+            inside = (name for name in index.get("files", []) if (out / name).resolve().is_relative_to(out.resolve()))
+            return {name: index.get("checksums", {}).get(name) for name in inside}
     for name in (outputs.INDEX, "report.html", "tables.tex", "tables.csv", "diagnostics.csv"):
         if (out / name).exists():
             raise UserError(f"{out / name} is not from an earlier report, and was left alone. Choose another --out.")
-    return []
+    return {}

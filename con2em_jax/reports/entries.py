@@ -8,7 +8,7 @@ from typing import Any
 from con2em_jax.base.errors import UserError
 from con2em_jax.config.defaults import flatten
 from con2em_jax.data.sources.catalog import BENCHMARKS, DATASETS, find_targets
-from con2em_jax.storage import layout, records
+from con2em_jax.storage import layout, records, results
 from con2em_jax.storage.identity import FORMAT
 from con2em_jax.storage.records import Record
 from con2em_jax.storage.studies import Entry
@@ -38,6 +38,8 @@ def read_entry(path: Path) -> Entry | None:
         summary = json.loads((path / layout.SUMMARY).read_bytes())
         if lines[-1]["step"] < summary["steps"]:
             raise UserError(f"its {layout.RECORDS} is cut short; restore it from a copy")
+    if identity and layout.RECORDS in results.damaged(path):
+        raise UserError(f"its {layout.RECORDS} is damaged or was edited; train the run again to mend it")
     return Entry(
         records=lines,
         state=state,

@@ -12,8 +12,9 @@ import numpy as np
 
 from con2em_jax.config import user_code
 from con2em_jax.config.defaults import CODE_SETTINGS, FREE_SETTINGS
+from con2em_jax.config.own_photos import OWN_DATA
 from con2em_jax.data.sources.catalog import official_metric
-from con2em_jax.reports.changes import USERS_DATA, Changes, method_keys
+from con2em_jax.reports.changes import Changes, method_keys
 from con2em_jax.reports.entries import read_entry
 from con2em_jax.storage import combinations, details, studies
 from con2em_jax.storage.code import OF_TEXT
@@ -184,7 +185,7 @@ def _conditions(entry: Entry, settings: dict[str, Any], trial: int) -> dict[str,
     data = f"data of trial {trial}" if entry.dataset == "ColoredMNIST" else "data"  # each trial colours it anew
     conditions = {"steps": settings["train.steps"], "weights": settings["weights"], data: str(entry.fingerprint)[:8]}
     conditions |= {title: settings[key] for key, title in _CONDITIONS.items()}
-    if settings["data.name"] in USERS_DATA:  # the rules of reading decide their splits and pixels
+    if settings["data.name"] in OWN_DATA:  # the rules of reading decide their splits and pixels
         conditions["data.reading"] = settings["data.reading"]
     if entry.encoder_sha256:
         conditions["encoder's code"] = entry.encoder_sha256[:8]
