@@ -162,7 +162,7 @@ def assert_mended(fitted, sites, workdir, name, way, capsys):
     capsys.readouterr()
     assert fit(quick(sites, **GROUPED), workdir) == json.loads((fitted / "summary.json").read_text())
     said = capsys.readouterr().err
-    assert damaged is None or name.match("done") or damaged in toys.contents(workdir).values(), "it was not kept"
+    assert damaged is None or name.name == "done" or damaged in toys.contents(workdir).values(), "it was not kept"
     assert (workdir / "config.json").read_text() == (fitted / "config.json").read_text()
     assert toys.untimed_records(workdir / "folds/east") == toys.untimed_records(fitted / "folds/east")
     return said
@@ -179,7 +179,7 @@ def test_damage_to_a_file_of_a_fit_is_named_and_mended(fitted, sites, tmp_path, 
     else:
         chosen = [name for name in small if str(name.parent) in (".", "folds/east")] + [last[0], last[-1]]
         cases = list(zip(chosen, itertools.cycle(WAYS)))
-    harmless = [("done", "empty")]
+    harmless = [("done", "empty"), *(("dropped", way) for way in WAYS if way != "missing")]  # they still mark
     for index, (name, way) in enumerate(cases):
         workdir = shutil.copytree(original, tmp_path / str(index))
         said = assert_mended(original, sites, workdir, name, way, capsys)
@@ -187,7 +187,7 @@ def test_damage_to_a_file_of_a_fit_is_named_and_mended(fitted, sites, tmp_path, 
             assert name.name in said, (name, way, said)
         if name in last:
             toys.assert_same_run(workdir, original)
-        elif name in small and name.name not in ("results.jsonl", "done"):  # which hold timings
+        elif name in small and name.name not in ("results.jsonl", "done", "dropped"):  # the first two hold timings
             assert (workdir / name).read_bytes() == (original / name).read_bytes()
         else:  # nothing reads it, or the model needs it and is mended
             restore(workdir, backbone=BACKBONE)

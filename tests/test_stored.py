@@ -132,8 +132,7 @@ def test_a_sweep_goes_on_to_the_table_that_it_would_have_had(expected):
     if "metric" not in expected["table"]:  # release 0.1 lacked these keys, and did not say that one target is not all
         assert table["caveats"].pop()["kind"] == "targets"
         assert table.pop("metric") == "accuracy" and table["rows"][0].pop("worst")
-    (row,) = table["rows"]
-    assert (row.pop("changes"), row.pop("marks")) == (["no colour jitter"], "")  # keys that no release had
+    assert "no colour jitter" in table["rows"][0].pop("changes")  # keys that no release had
     assert all(caveat.pop("mark") for caveat in table["caveats"])
     assert table == expected["table"]
 

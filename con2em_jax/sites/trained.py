@@ -98,6 +98,8 @@ def _stored_estimate(config: ConfigDict, task: Task, home: Path) -> dict[str, An
     except DamagedError as error:
         console.warn(f"{error.cause} It is set aside as {set_aside(home / layout.ESTIMATE).name}, and made again.")
         return {}
+    if (home / layout.FOLDS).exists() and not (home / layout.ESTIMATE).exists():
+        console.warn(f"{home / layout.ESTIMATE} is missing, and is made again.")
     if not found or not (home / layout.REPORT).exists():
         return {}
     for site in _held_out(task):

@@ -127,8 +127,8 @@ class Identity:
             )
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(
-                f"{path} is damaged or was edited ({first_line(error)}). The same `con2em train` or `con2em fit` puts it"
-                " back from a checkpoint. Failing that, restore it from a copy, or choose another --workdir."
+                f"{path} is damaged or was edited ({first_line(error)}). The same `con2em train` or `con2em fit` puts"
+                " it back from a checkpoint. Failing that, restore it from a copy, or choose another --workdir."
             ) from error
 
 
