@@ -48,6 +48,7 @@ def _parser(arguments: list[str]) -> argparse.ArgumentParser:
         _add_train,
         _add_eval,
         _add_data,
+        _add_cache,
         _add_sweep,
         _add_combine,
         _add_report,
@@ -172,6 +173,17 @@ def _add_data(parent: Any) -> None:
     check.add_argument("--config", metavar="NAME", help="a shipped config or a file (default: folder)")
     check.add_argument("--html", metavar="FILE", help="also write a page with sample pictures")
     check.add_argument("--json", action="store_true", help="print JSON, with every case of each finding")
+
+
+def _add_cache(commands: Any) -> None:
+    cache = commands.add_parser(
+        "cache",
+        help="show what the cache holds of your pictures, or clear it",
+        epilog="For a cache that you moved, add --config.data.cache_dir=FOLDER.",
+    )
+    cache.set_defaults(handler=("cache", "cache"))
+    cache.add_argument("--clear", action="store_true", help="delete all that can be made again without a download")
+    cache.add_argument("--json", action="store_true", help="print JSON")
 
 
 def _add_sweep(commands: Any) -> None:
