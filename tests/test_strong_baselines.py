@@ -14,10 +14,10 @@ from con2em_jax.methods import find_method
 from con2em_jax.reports.document import Report
 from con2em_jax.reports.runs import read_run
 from con2em_jax.reports.selection import best_step
+from con2em_jax.runtime.devices import Devices
 from con2em_jax.runtime.signals import Stop
 from con2em_jax.storage import records
 from con2em_jax.storage.checkpoints import PREDICTOR, TRAINING
-from con2em_jax.training import traced
 from con2em_jax.training.loop import Loop
 from con2em_jax.training.step import Trainer
 from con2em_jax.training.swad import Valley, times_counted
@@ -81,19 +81,21 @@ def test_a_run_with_swad_ends_with_the_mean_of_its_valley_and_resumes_exactly(ph
     settings = QUICK | {"train.average": "swad", "train.average_every": 2, "train.steps": 17, "train.eval_every": 6}
     settings |= {"model.batch_norm": "live", "train.learning_rate": 0.3}
     config, whole, resumed = toys.config(photos, settings, "erm"), tmp_path / "whole", tmp_path / "resumed"
-    weights = []
+    weights, pmap = [], Devices.pmap
 
-    def noting(step, *arguments):
+    def noting(devices, function, donate=False):
+        step = pmap(devices, function, donate=donate)
+
         def update(state, batch):
             state, metrics = step(state, batch)
             weights.append(jax.tree.map(np.array, state.last_variables))
             return state, metrics
 
         update.lower = step.lower
-        return update
+        return update if donate else step  # only the training step donates its state
 
     with monkeypatch.context() as patch:
-        patch.setattr(traced, "kept_step", noting)
+        patch.setattr(Devices, "pmap", noting)
         summary = train(config, whole)
 
     items = toys.arrays(whole)

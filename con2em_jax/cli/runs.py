@@ -12,7 +12,7 @@ from con2em_jax.config.files import split_name
 from con2em_jax.evaluation.evaluate import evaluate
 from con2em_jax.evaluation.summary import format_summary
 from con2em_jax.runtime import cluster, console, determinism, hardware, hosts
-from con2em_jax.training import run, traced
+from con2em_jax.training import run
 from con2em_jax.training.configure import load_config, validate
 
 # What `con2em eval` may be told anew, and the argument of `evaluate` for each.
@@ -32,7 +32,6 @@ def train(options: argparse.Namespace, overrides: Mapping[str, str]) -> None:
     hardware.configure_process()
     config = validate(load_config(options.config, overrides))
     determinism.configure(config)
-    traced.allow()
     cluster.join(options.coordinator, options.num_processes, options.process_id)
     workdir = options.workdir
     if not workdir:

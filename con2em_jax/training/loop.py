@@ -20,7 +20,6 @@ from con2em_jax.inference.predictor import Predictor
 from con2em_jax.runtime import console, hosts, memory
 from con2em_jax.runtime.devices import Devices
 from con2em_jax.runtime.signals import Stop
-from con2em_jax.training import traced
 from con2em_jax.training.feed import Feed
 from con2em_jax.training.journal import Journal
 from con2em_jax.training.meter import Meter, Stopwatch, diverged
@@ -69,7 +68,7 @@ class Loop:
         with contextlib.ExitStack() as stack:
             batches = stack.enter_context(self.feed.batches(range(start, train.steps)))
             first = next(batches)
-            update = traced.kept_step(self.devices.pmap(self.trainer.step, donate=True), self.config, state, first)
+            update = self.devices.pmap(self.trainer.step, donate=True)
             self._compile(update, state, first)
             stack.enter_context(self.stop.listening())
             stopwatch = stack.enter_context(contextlib.closing(Stopwatch()))
