@@ -1,16 +1,18 @@
 """What this machine has, and the process settings that make the most of it."""
 
+import contextlib
 import importlib.metadata
 import importlib.util
 import os
 import subprocess
+from pathlib import Path
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from con2em_jax.base import files
 from con2em_jax.base.errors import UserError, first_line
-from con2em_jax.runtime import allocator, console
+from con2em_jax.runtime import allocator, console, privacy
 from con2em_jax.runtime.memory import free_host_memory
 
 INSTALL_CUDA = (
@@ -25,8 +27,10 @@ def configure_process() -> None:
     Call it before JAX computes anything: threads that have started already keep the allocator's old ways.
     """
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", _compilation_cache())
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        with contextlib.suppress(OSError, UserError):  # without a cache of this user's, programs are compiled each time
+            privacy.make_private(Path(_compilation_cache()))
+            jax.config.update("jax_compilation_cache_dir", _compilation_cache())
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     if environment_asks_for_cpu() or not (has_plugin() and count_gpus()):
         allocator.keep_freed_memory(allowance=min(6 * 10**9, free_host_memory() // 3))
 
@@ -101,4 +105,4 @@ def visible_gpus() -> list[str]:
 
 
 def _compilation_cache() -> str:
-    return str(files.cache_home() / "jax")
+    return str(privacy.area_of(files.cache_home(), "jax"))
