@@ -1,14 +1,18 @@
 """Heads from class names: against transformers, as the zero-shot method, as a start, and blended."""
 
+import os
+
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 
-from con2em_jax import UserError, export, restore, train
+from con2em_jax import UserError, export, fit_images, restore, train
 from con2em_jax.base.errors import Interrupted
 from con2em_jax.encoders.catalog import describe, find_encoder
 from con2em_jax.encoders.names import name_embeddings
 from con2em_jax.runtime.signals import Stop
+from con2em_jax.sites import encodings, solved
 from con2em_jax.storage.checkpoints import PREDICTOR, TRAINING
 from con2em_jax.training.tuning import merge
 from tests import random_weights, toys
@@ -71,6 +75,49 @@ def test_a_blended_run_predicts_between_its_first_and_its_averaged_weights_and_r
     assert np.abs(tuned["head"]["kernel"] - first["head"]["kernel"]).max() > 0.01 and not first["head"]["bias"].any()
     toys.assert_close(items[PREDICTOR]["params"], jax.tree.map(lambda a, b: 0.75 * a + 0.25 * b, tuned, first), 1e-5)
     toys.assert_close(restore(export(whole)).network.variables["params"], items[PREDICTOR]["params"], 1e-7)
+
+
+def test_a_fit_reads_the_names_again_when_the_text_tower_or_its_tokenizer_changes(
+    photos, tmp_path, monkeypatch, encoded
+):
+    model, used, table_of = tmp_path / "clip", [], solved.table_of
+    settings = {"model.weights": weights(tmp_path), "model.prompt": PROMPT, "data.cache_dir": tmp_path / "cache"}
+
+    class SeenError(Exception):
+        """Ends a fit before it solves its heads."""
+
+    def noting(*arguments):
+        (encoding,) = table_of(*arguments).encodings
+        used.append(encoding.names[:, : encoding.last_width])
+        raise SeenError
+
+    def names_of_a_fit():
+        with pytest.raises(SeenError):
+            fit_images(photos, tmp_path / "fit", settings)
+        return used[-1]
+
+    def replace(name, content):
+        """As `cp --preserve` does it, so that only the content tells."""
+        before = (model / name).stat()
+        (model / name).write_bytes(content)
+        os.utime(model / name, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert (model / name).stat().st_size == before.st_size
+
+    monkeypatch.setattr(solved, "table_of", noting)
+    first = names_of_a_fit()
+    with monkeypatch.context() as patch:
+        patch.setattr(encodings, "name_embeddings", None)  # a second fit loads no text tower
+        toys.assert_identical(names_of_a_fit(), first)
+
+    tensors = safetensors.numpy.load_file(model / "model.safetensors")
+    tensors["text_projection.weight"] *= -1
+    replace("model.safetensors", safetensors.numpy.save(tensors, {"format": "pt"}))
+    toys.assert_close(names_of_a_fit(), -first, 1e-6)
+
+    tokenizer = (model / "tokenizer.json").read_bytes()
+    replace("tokenizer.json", tokenizer.replace(b'"blue": 3', b'"blue": 5').replace(b'"red": 5', b'"red": 3'))
+    toys.assert_close(names_of_a_fit(), -first[::-1], 1e-6)
+    assert encoded == [63]
 
 
 def test_names_that_cannot_work_are_refused_before_anything_is_stored(photos, tmp_path):

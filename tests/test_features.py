@@ -1,25 +1,30 @@
 """The feature store: what it is keyed on, and how it stands damage, kills and company."""
 
 import contextlib
+import os
 import shutil
 import signal
 import sqlite3
 import subprocess
 import sys
 import time
+import types
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from con2em_jax import fit_images, restore
 from con2em_jax.encoders.catalog import find_encoder
-from con2em_jax.features import extraction
+from con2em_jax.features import extraction, probe
 from con2em_jax.features.datasets import dataset_features
 from con2em_jax.features.extraction import Extractor
 from con2em_jax.features.store import FeatureStore
 from tests import toys
 
 BACKBONE = toys.TINY["model.backbone"]
+FLIPS = int(os.environ.get("CON2EM_FLIPS", "300"))
 WRITER = """
 import itertools, pathlib, sys
 import numpy as np
@@ -36,8 +41,8 @@ def variables():
     return jax.device_get(toys.tiny_variables())
 
 
-def extracted(photos, cache, variables, backbone=BACKBONE, size=8):
-    extractor = Extractor(find_encoder(str(backbone), image_size=size), variables, cache)
+def extracted(photos, cache, variables, backbone=BACKBONE, size=8, microbatch=0):
+    extractor = Extractor(find_encoder(str(backbone), image_size=size), variables, cache, microbatch)
     return dataset_features(extractor, toys.prepared(photos), workers=2)
 
 
@@ -56,10 +61,119 @@ def test_features_are_made_again_for_other_weights_sizes_or_code_and_for_nothing
     assert encoded == [63] * 4
 
 
+def importing(folder, module):
+    """An encoder whose activation comes from `module`, to which the hash of its code is blind."""
+    text = toys.REPOSITORY.joinpath(BACKBONE).read_text().replace("jnp.tanh(", "activation(")
+    (folder / "encoder.py").write_text(text.replace("import flax", f"from {module} import activation\nimport flax"))
+    return folder / "encoder.py"
+
+
+@pytest.fixture
+def library(monkeypatch):
+    """Installs a module that defines `activation`, and returns its name."""
+
+    def install(name, activation):
+        monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(activation=activation))
+        return name
+
+    return install
+
+
+def test_a_fit_after_an_edit_of_its_encoders_imports_is_the_fit_of_an_empty_cache(photos, tmp_path, library, encoded):
+    def head(module, cache):
+        settings = {"model.backbone": importing(tmp_path, module), "model.weights": "none", "data.image_size": 8}
+        workdir = tmp_path / f"{module}-{cache}"
+        fit_images(photos, workdir, settings | {"data.cache_dir": tmp_path / cache})
+        return restore(workdir, backbone=settings["model.backbone"]).network.variables["params"]["head"]
+
+    smooth, wavy = library("smooth", jnp.tanh), library("wavy", lambda x: jnp.cos(3 * x))
+    head(smooth, "kept")
+    toys.assert_identical(head(wavy, "kept"), head(wavy, "empty"))
+    assert encoded == [63] * 3
+    head(smooth, "kept")  # whose features are still there
+    assert encoded == [63] * 3
+
+
+def test_rounding_keeps_the_store_and_a_small_change_to_one_feature_does_not(
+    photos, variables, tmp_path, library, encoded
+):
+    extracted(photos, tmp_path, variables, importing(tmp_path, library("plain", jnp.tanh)))
+    rounded = library("rounded", lambda x: jnp.tanh(x).astype(jnp.float16).astype(jnp.float32))
+    extracted(photos, tmp_path, variables, importing(tmp_path, rounded), microbatch=1)
+    assert encoded == [63]
+    scaled = library("scaled", lambda x: jnp.tanh(x).at[..., 0].multiply(1.05))
+    extracted(photos, tmp_path, variables, importing(tmp_path, scaled))
+    assert encoded == [63, 63]
+
+
+def test_our_encoders_are_probed_only_when_the_software_has_changed(photos, tmp_path, monkeypatch, encoded):
+    encoder, runs, run = find_encoder("mnist", image_size=8), [], Extractor._run
+    weights = jax.device_get(jax.jit(encoder.module.init)(jax.random.key(0), encoder.blank_image()))
+    first = extracted(photos, tmp_path, weights, "mnist")
+    monkeypatch.setattr(Extractor, "_run", lambda *arguments: runs.append(1) or run(*arguments))
+    for software, runs_so_far in [(probe.SOFTWARE, 0), ("upgraded", 1), ("upgraded", 1)]:
+        monkeypatch.setattr(probe, "SOFTWARE", software)
+        toys.assert_identical(extracted(photos, tmp_path, weights, "mnist"), first)
+        assert (len(runs), encoded) == (runs_so_far, [63])
+
+    monkeypatch.setattr(probe, "SOFTWARE", "edited")
+    monkeypatch.setattr(Extractor, "_run", lambda *arguments: -run(*arguments))
+    toys.assert_identical(extracted(photos, tmp_path, weights, "mnist"), [-features for features in first])
+
+
+def test_a_flipped_bit_anywhere_in_the_store_gives_no_wrong_feature_and_heals(tmp_path, capsys):
+    rng = np.random.default_rng(0)
+    features = {f"{n:016x}": rng.normal(size=6).astype(np.float32) for n in range(40)}
+    FeatureStore(tmp_path).write(features)
+    file = tmp_path / "features.sqlite"
+    sound = np.frombuffer(file.read_bytes(), np.uint8)
+    # Nearly all of the file is padding. So the flips fall on the header, the schema, and the bytes that are in use.
+    schema, in_use = np.arange(2**16 - 300, 2**16), np.flatnonzero(sound)
+    places = np.concatenate([rng.choice(part, FLIPS // 3) for part in (np.arange(120), schema, in_use)])
+
+    def command():
+        """Returns how many features it had to make again, and what it printed."""
+        store = FeatureStore(tmp_path)
+        found = store.read(features)
+        assert all(np.array_equal(vector, features[digest]) for digest, vector in found.items())
+        if missing := features.keys() - found.keys():
+            store.write({digest: features[digest] for digest in sorted(missing)})
+        return len(missing), capsys.readouterr().err
+
+    noticed = 0
+    for place, bit in zip(places, rng.integers(8, size=len(places)), strict=True):
+        flipped = sound.copy()
+        flipped[place] ^= 1 << bit
+        file.write_bytes(flipped.tobytes())
+        noticed += command() != (0, "")
+        command()  # the damage may have shown only in the first one's writing
+        assert command() == (0, ""), (place, bit)
+    assert noticed > len(places) / 3
+
+
+def test_a_store_in_daily_use_forgets_old_pictures_and_stays_within_the_size(tmp_path, monkeypatch):
+    store, start, file = FeatureStore(tmp_path), time.time(), tmp_path / "features.sqlite"
+
+    def on_day(day):
+        monkeypatch.setattr(time, "time", lambda: start + day * 24 * 3600)
+
+    store.write({"seen again": np.zeros(500), "seen once": np.full(500, 7)})
+    on_day(20)
+    assert store.read(["seen again"]) and np.full(9, 7, "<f4").tobytes() in file.read_bytes()
+    on_day(31)
+    assert store.read(["seen again"]) and np.full(9, 7, "<f4").tobytes() not in file.read_bytes()
+
+    monkeypatch.setenv("CON2EM_CACHE_GB", "0.001")
+    for day in range(32, 52):
+        on_day(day)
+        store.write(latest := {f"{day}-{n}": np.zeros(500) for n in range(100)})
+    assert file.stat().st_size < 1.5e6 and len(store.read(latest)) == 100  # of 4 MB that were written
+
+
 def test_damage_costs_only_what_it_hit(photos, variables, tmp_path, encoded, monkeypatch, capsys):
     monkeypatch.setattr(extraction, "PIECE", 40)
     first = extracted(photos, tmp_path, variables)
-    (file,) = tmp_path.glob("features-v1/*/features.sqlite")
+    (file,) = tmp_path.glob("features-v2/*/features.sqlite")
     with contextlib.closing(sqlite3.connect(file)) as database, database:
         database.execute("UPDATE features SET vector = zeroblob(48) WHERE rowid IN (5, 60)")
     toys.assert_close(extracted(photos, tmp_path, variables), first, 1e-6)
@@ -75,8 +189,8 @@ def test_damage_costs_only_what_it_hit(photos, variables, tmp_path, encoded, mon
 
 def test_a_store_that_cannot_be_written_costs_one_warning(photos, variables, tmp_path, capsys):
     expected = extracted(photos, tmp_path, variables)
-    shutil.rmtree(tmp_path / "features-v1")
-    (tmp_path / "features-v1").touch()
+    shutil.rmtree(tmp_path / "features-v2")
+    (tmp_path / "features-v2").touch()
     toys.assert_identical(extracted(photos, tmp_path, variables), expected)
     assert capsys.readouterr().err.count("Warning: the feature store") == 1
 

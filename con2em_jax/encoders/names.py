@@ -15,6 +15,7 @@ from con2em_jax.encoders.weights import load_weights, locate_file, read_tensors
 
 PLACE = "{}"  # of the name in a prompt
 _AT_ONCE = 32
+_BESIDE_THE_WEIGHTS = ("config.json", "tokenizer.json", "tokenizer_config.json")  # all that `name_embeddings` reads
 
 
 def reads_names(weights: str) -> bool:
@@ -36,6 +37,16 @@ def check_text_tower(weights: str) -> None:
 def check_prompt(prompt: str) -> None:
     if PLACE not in prompt:
         raise UserError(f"model.prompt needs {PLACE} where the class name goes, as in 'a photo of a {PLACE}.'")
+
+
+def text_tower_stamp(weights: str) -> list[Any]:
+    """Changes whenever a file of the text tower or its tokenizer does. Hashing the weights would take seconds.
+
+    The change time also catches a copy that keeps a file's size and date.
+    """
+    paths = [Source(weights).path, *(locate_file(weights, name) for name in _BESIDE_THE_WEIGHTS)]
+    statuses = [(str(path.resolve()), path.stat()) for path in paths if path]
+    return [(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for path, status in statuses]
 
 
 def name_embeddings(weights: str, classes: Sequence[str], prompt: str) -> np.ndarray:

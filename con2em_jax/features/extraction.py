@@ -16,12 +16,14 @@ from con2em_jax.base.errors import UserError
 from con2em_jax.base.text import counted, slug
 from con2em_jax.encoders.description import Encoder
 from con2em_jax.encoders.precision import widen
-from con2em_jax.features.store import FOLDER, FeatureStore
-from con2em_jax.runtime import console, threads
+from con2em_jax.features import probe
+from con2em_jax.features.store import FeatureStore
+from con2em_jax.runtime import console, privacy, threads
 from con2em_jax.runtime.devices import Devices, few_images_at_once, gather
 from con2em_jax.runtime.memory import explain_exhaustion
 from con2em_jax.runtime.programs import Partial
-from con2em_jax.storage import code
+from con2em_jax.storage import cache_bound, code
+from con2em_jax.storage.cache_contents import FEATURES
 
 PIECE = 192  # pictures in a transaction, and so the most that a kill can cost
 
@@ -37,7 +39,29 @@ class Extractor:
         self._batches_at_once = (
             2 if jax.default_backend() == "cpu" and self._devices.count == 1 and not microbatch else 1
         )
-        self.store = FeatureStore(cache / FOLDER / _store_name(encoder, variables))
+        self._area = privacy.area_of(cache, FEATURES)
+
+    @functools.cached_property
+    def store(self) -> FeatureStore:
+        """That of the encoder with these weights which does to the probe's pictures what this one does.
+
+        Probing compiles the encoder, which stored features would spare. So one of ours, whose code is all known, is
+        probed only once for each state of that code.
+        """
+        encoder, stem = self.encoder, self._area / _store_name(self.encoder, self._variables)
+        label, certificate = f"{encoder.name} at {encoder.preprocessing.size} pixels", f"probed-{probe.SOFTWARE}"
+        for folder in probe.folders_of(stem):
+            if (folder / certificate).exists():
+                return FeatureStore(folder, label)
+
+        probed = np.nan_to_num(self._run(probe.pictures(encoder.preprocessing.size))).astype("<f4")
+        agreeing = probe.find(stem, probed, is_bfloat16=bool(encoder.family) and encoder.module.dtype == "bfloat16")
+        store = FeatureStore(agreeing or probe.new_folder(stem, probed), label)
+        if not agreeing:  # a store keeps its first probe, so that small changes can't add up
+            store.keep_file(probe.PROBE, probed.tobytes())
+        if encoder.family:
+            store.keep_file(certificate, b"")
+        return store
 
     def features(
         self, digests: Sequence[str], load: Callable[[int], np.ndarray], workers: int = 1, quiet: bool = False
@@ -45,6 +69,7 @@ class Extractor:
         """[n, F], for the pictures with these digests. `load(i)` gives the ith one's pixels, uint8 [H, W, 3]."""
         index_of = {digest: index for index, digest in enumerate(digests)}
         found = self.store.read(index_of)
+        cache_bound.tidy_hourly(self._area)
         missing = [digest for digest in index_of if digest not in found]
         if missing and not quiet:
             console.note(f"Encoding {counted(len(missing), 'image')}. The feature store has {len(found):,} more.")
@@ -61,6 +86,13 @@ class Extractor:
         return np.stack([found[digest] for digest in digests])
 
     def _encode(self, images: Iterable[np.ndarray]) -> np.ndarray:
+        features = self._run(images)
+        if not np.isfinite(features).all():
+            raise UserError("The encoder's features are not finite. Check model.weights and model.dtype.")
+        return features
+
+    def _run(self, images: Iterable[np.ndarray]) -> np.ndarray:
+        """[n, F], of images that are each uint8 [H, W, 3]."""
         places, program = self._devices.places(self.batch_size), self._program
 
         def encode(batch: list[np.ndarray]) -> np.ndarray:
@@ -68,10 +100,7 @@ class Extractor:
             return np.asarray(program(self._devices.distribute(padded)), np.float32)[: len(batch)]
 
         with explain_exhaustion(self._share), ThreadPoolExecutor(self._batches_at_once) as pool:
-            features = np.concatenate(list(pool.map(encode, threads.pieces(images, self.batch_size))))
-        if not np.isfinite(features).all():
-            raise UserError("The encoder's features are not finite. Check model.weights and model.dtype.")
-        return features
+            return np.concatenate(list(pool.map(encode, threads.pieces(images, self.batch_size))))
 
     @functools.cached_property
     def _program(self) -> Callable[[jax.Array], jax.Array]:
@@ -84,9 +113,9 @@ def _features(encoder: Encoder, size: int, variables: Any, pixels: jax.Array) ->
 
 
 def _store_name(encoder: Encoder, variables: Mapping[str, Any]) -> str:
-    """Ends in a hash of all that decides the features, besides the picture."""
-    own_code = None if encoder.family else code.meaning(encoder.name)
-    digest = hashlib.sha256(json.dumps([encoder.as_json(), own_code], sort_keys=True).encode())
+    """Ends in a hash of the encoder's description, its weights, and a user's code without its imports."""
+    users_code = None if encoder.family else code.meaning(encoder.name)
+    digest = hashlib.sha256(json.dumps([encoder.as_json(), users_code], sort_keys=True).encode())
     for _, array in sorted(traverse_util.flatten_dict(variables).items()):
         digest.update(np.ascontiguousarray(array).data)
     name = slug(encoder.name) if encoder.family else "own"  # a user's file may be renamed

@@ -7,6 +7,7 @@ damaged row is ignored, a damaged database is replaced, and a store that can't b
 
 import contextlib
 import sqlite3
+import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,17 +15,25 @@ from pathlib import Path
 import filelock
 import numpy as np
 
-from con2em_jax.runtime import console
+from con2em_jax.base.errors import first_line
+from con2em_jax.runtime import console, privacy
 from con2em_jax.runtime.threads import pieces
+from con2em_jax.storage import cache_bound, cache_use
 
-FOLDER = "features-v1"  # in the data cache. Its number rises when the same encoder would give other features.
-_TABLE = "CREATE TABLE IF NOT EXISTS features (digest TEXT PRIMARY KEY, vector BLOB, checksum INTEGER)"
+# `day` is that of the last use, counted from the epoch.
+_SCHEMA = (
+    "CREATE TABLE features (digest TEXT PRIMARY KEY, day INTEGER, checksum INTEGER, vector BLOB)",
+    "CREATE INDEX by_day ON features (day)",
+)
+_FAULTS_OF_THE_DISK = ("SQLITE_FULL", "SQLITE_IOERR")  # which a new database would not cure
 _ROWS_AT_ONCE = 10_000  # so that no reader keeps the others waiting for long
 
 
 class FeatureStore:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    """`label` says whose features these are, for `con2em cache`."""
+
+    def __init__(self, folder: Path, label: str = "") -> None:
+        self.folder, self._label = folder, label
         self._database = folder.absolute() / "features.sqlite"
         self._has_warned = False
 
@@ -32,63 +41,106 @@ class FeatureStore:
         """The features [F] of those pictures that it has."""
         found = {}
         for piece in pieces(digests, _ROWS_AT_ONCE):
-            query = f"SELECT digest, vector, checksum FROM features WHERE digest IN ({','.join('?' * len(piece))})"
+            is_asked = f"digest IN ({','.join('?' * len(piece))})"
             with self._forgiving(), self._opened() as database:
-                for digest, vector, checksum in database.execute(query, piece):
+                rows = database.execute(f"SELECT digest, vector, checksum FROM features WHERE {is_asked}", piece)
+                for digest, vector, checksum in rows.fetchall():
                     if isinstance(vector, bytes) and checksum == _checksum(digest, vector):
                         found[digest] = np.frombuffer(vector, "<f4")
+                database.execute(f"UPDATE features SET day = {_today()} WHERE {is_asked} AND day != {_today()}", piece)
+                database.execute("DELETE FROM features WHERE day <= ?", [_today() - cache_bound.MOST_DAYS])
         return found
 
     def write(self, features: Mapping[str, np.ndarray]) -> None:
-        vectors = {digest: own.astype("<f4").tobytes() for digest, own in features.items()}
-        rows = [(digest, vector, _checksum(digest, vector)) for digest, vector in vectors.items()]
+        """Adds features [F] by their digests. Beyond the cache's size, they take the place of earlier days' oldest."""
+        vectors = {digest: array.astype("<f4").tobytes() for digest, array in features.items()}
+        rows = [(digest, _today(), _checksum(digest, vector), vector) for digest, vector in vectors.items()]
         with self._forgiving(), self._opened() as database:
-            database.executemany("INSERT OR REPLACE INTO features VALUES (?, ?, ?)", rows)
+            if self._database.stat().st_size > cache_bound.most_bytes():
+                oldest = "SELECT rowid FROM features WHERE day < ? ORDER BY day LIMIT ?"
+                database.execute(f"DELETE FROM features WHERE rowid IN ({oldest})", [_today(), len(rows)])
+            database.executemany("INSERT OR REPLACE INTO features VALUES (?, ?, ?, ?)", rows)
+
+    def keep_file(self, name: str, content: bytes) -> None:
+        """Puts a small file beside the database. Whoever reads it must expect damage."""
+        with self._forgiving(), self._held():
+            (self.folder / name).write_bytes(content)
 
     def claim_each(self, work: Iterable[Sequence[str]]) -> Iterator[Sequence[str]]:
         """Each list of digests, under a lock. Those that another process holds come last, which shares the work."""
         queue = [(digests, False) for digests in work]
-        for digests, waits in queue:  # the queue grows as it is read
-            # Named after a digest, so processes that lack the same pictures ask for the same locks. There are 256.
-            lock = filelock.FileLock(self.folder / "claims" / digests[0][:2])
-            try:
-                lock.acquire(blocking=waits)
-            except filelock.Timeout:
-                queue.append((digests, True))
-                continue
-            except OSError as error:
-                self._warn(error)
-            try:
-                yield digests
-            finally:
-                lock.release()
+        with contextlib.ExitStack() as stack:
+            with self._forgiving():
+                stack.enter_context(self._held())
+            for digests, waits in queue:  # the queue grows as it is read
+                # Named after a digest, so processes that lack the same pictures ask for the same locks. There are 256.
+                lock = filelock.FileLock(self.folder / "claims" / digests[0][:2])
+                try:
+                    lock.acquire(blocking=waits)
+                except filelock.Timeout:
+                    queue.append((digests, True))
+                    continue
+                except OSError as error:
+                    self._warn(error)
+                try:
+                    yield digests
+                finally:
+                    lock.release()
+
+    @contextlib.contextmanager
+    def _held(self) -> Iterator[None]:
+        """Makes the folder, which may have been cleared since the last use, and keeps it for the block."""
+        if not (self.folder / cache_use.LABEL).exists():
+            privacy.make_private(self.folder.parent)
+            privacy.make_private(self.folder)
+            cache_use.write_label(self.folder, self._label)
+        with cache_use.using(self.folder):
+            yield
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[sqlite3.Connection]:
         """For one transaction."""
-        with filelock.FileLock(self.folder / "lock"):
+        with self._held(), filelock.FileLock(self.folder / "lock"):
             try:
                 with contextlib.closing(sqlite3.connect(f"{self._database.as_uri()}?nolock=1", uri=True)) as database:
                     database.execute("PRAGMA page_size = 65536")  # a row would leave a quarter of the usual page empty
-                    database.execute(_TABLE)
+                    database.execute("PRAGMA secure_delete = ON")  # or deleted features would stay in the file
+                    database.execute("BEGIN")
+                    _ensure_schema(database)
                     yield database
                     database.commit()
-            except sqlite3.DatabaseError as error:
-                if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-                    self._database.unlink()
+            # Damage shows as almost any error: a schema that can't be parsed or decoded, or a file that is "read-only".
+            except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+                if not getattr(error, "sqlite_errorname", "").startswith(_FAULTS_OF_THE_DISK):
+                    self._database.unlink(missing_ok=True)
                 raise
 
     @contextlib.contextmanager
     def _forgiving(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, sqlite3.DatabaseError) as error:
+        except (OSError, sqlite3.DatabaseError, UnicodeDecodeError) as error:
             self._warn(error)
 
     def _warn(self, error: Exception) -> None:
         if not self._has_warned:
-            console.warn(f"the feature store in {self.folder} failed ({error}), so pictures may be encoded again.")
+            cause = first_line(error)
+            console.warn(f"the feature store in {self.folder} failed ({cause}), so pictures may be encoded again.")
         self._has_warned = True
+
+
+def _ensure_schema(database: sqlite3.Connection) -> None:
+    """Gives a new database its schema, and raises for another. A flipped bit can leave a schema that is still valid."""
+    schema = tuple(sql for (sql,) in database.execute("SELECT sql FROM sqlite_master WHERE sql IS NOT NULL"))
+    if not schema:
+        for statement in _SCHEMA:
+            database.execute(statement)
+    elif schema != _SCHEMA:
+        raise sqlite3.DatabaseError("its schema is damaged")
+
+
+def _today() -> int:
+    return int(time.time() // cache_bound.DAY)
 
 
 def _checksum(digest: str, vector: bytes) -> int:

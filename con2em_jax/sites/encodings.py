@@ -15,9 +15,10 @@ from con2em_jax.data.pipeline.splits import Splits
 from con2em_jax.data.settings import cache_folder
 from con2em_jax.encoders.catalog import encoder_of
 from con2em_jax.encoders.description import Encoder
-from con2em_jax.encoders.names import name_embeddings, reads_names
+from con2em_jax.encoders.names import name_embeddings, reads_names, text_tower_stamp
 from con2em_jax.features.datasets import features_at
 from con2em_jax.features.extraction import Extractor
+from con2em_jax.features.probe import SOFTWARE
 from con2em_jax.features.store import FeatureStore
 from con2em_jax.runtime import console
 from con2em_jax.runtime.threads import count_workers
@@ -57,7 +58,8 @@ class Frozen(NamedTuple):
         model = self.config.model
         if model.backbone != "auto" or not reads_names(model.weights):
             return None
-        texts = [json.dumps([model.weights, model.prompt, name]) for name in classes]
+        reader = [text_tower_stamp(model.weights), SOFTWARE]  # the store's own key covers only the image tower
+        texts = [json.dumps([reader, model.prompt, name]) for name in classes]
         keys = [hashlib.sha256(text.encode()).hexdigest() for text in texts]
         if len(found := store.read(keys)) < len(keys):
             console.note("Reading the class names.")

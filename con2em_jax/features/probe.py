@@ -1,0 +1,67 @@
+"""Knows an encoder by what it makes of a few fixed pictures, which no hash of its code can tell.
+
+Its code may import anything, and a library may change beneath it. Features differ in their last digits between machines
+and batch sizes, so they are compared with a tolerance, and each behaviour gets a store of its own.
+"""
+
+import contextlib
+import hashlib
+import importlib.metadata
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import con2em_jax
+from con2em_jax.data.images.crops import resize
+
+PROBE = "probe.f32"  # in a store's folder: the features of the fixed pictures
+# The share of a feature's spread over the pictures by which rounding may move it. docs/features.md has measurements.
+_TOLERANCE, _BFLOAT16_TOLERANCE = 0.01, 0.1
+_LIBRARIES = ("jax", "jaxlib", "flax", "numpy", "pillow", "safetensors", "tokenizers")
+
+
+def pictures(size: int) -> list[np.ndarray]:
+    """Four of uint8 [size, size, 3], from coarse patches of colour to fine noise. They are resized as photos are."""
+    rng = np.random.RandomState(0)  # whose stream NumPy keeps for good
+    patches = [rng.randint(256, size=(rows, 2 * rows, 3), dtype=np.uint8) for rows in (2, 5, 24, 300)]
+    return [resize(Image.fromarray(pixels), size) for pixels in patches]
+
+
+def folders_of(stem: Path) -> list[Path]:
+    """The stores `stem-…`. They are of one encoder with the same weights, and differ in its behaviour."""
+    return sorted(stem.parent.glob(f"{stem.name}-{'[0-9a-f]' * 8}"))
+
+
+def new_folder(stem: Path, probed: np.ndarray) -> Path:
+    """For the encoder that gave the features `probed` [4, F]. Processes that start together choose the same."""
+    return stem.with_name(f"{stem.name}-{hashlib.sha256(probed.tobytes()).hexdigest()[:8]}")
+
+
+def find(stem: Path, probed: np.ndarray, is_bfloat16: bool) -> Path | None:
+    """The store whose encoder gave the features `probed` [4, F] too, up to rounding."""
+    for folder in folders_of(stem):
+        with contextlib.suppress(OSError, ValueError):  # its probe is missing or damaged
+            stored = np.frombuffer((folder / PROBE).read_bytes(), "<f4").reshape(probed.shape)
+            if _agree(stored, probed, _BFLOAT16_TOLERANCE if is_bfloat16 else _TOLERANCE):
+                return folder
+    return None
+
+
+def _agree(stored: np.ndarray, probed: np.ndarray, tolerance: float) -> bool:
+    """Each feature is judged by its own spread, so that a large or a constant one hides no change in the others."""
+    spread = probed.std(axis=0)
+    allowed = tolerance * (spread + np.median(spread))  # the median is for the features that hardly move
+    return bool(np.allclose(stored, probed, rtol=1e-5, atol=allowed))
+
+
+def _hash_of_software() -> str:
+    digest = hashlib.sha256(repr([importlib.metadata.version(name) for name in _LIBRARIES]).encode())
+    for source in sorted(Path(con2em_jax.__file__).parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:24]
+
+
+# Stands for all the code that an encoder of ours runs: this package's source, and its libraries' versions. It is taken
+# on import, since the files may be edited or upgraded while a process runs.
+SOFTWARE = _hash_of_software()
