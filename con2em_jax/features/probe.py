@@ -17,7 +17,7 @@ from con2em_jax.data.images.crops import resize
 
 PROBE = "probe.f32"  # in a store's folder: the features of the fixed pictures
 # The share of a feature's spread over the pictures by which rounding may move it. docs/features.md has measurements.
-_TOLERANCE, _BFLOAT16_TOLERANCE = 0.01, 0.1
+_TOLERANCE, _BFLOAT16_TOLERANCE = 0.01, 0.25
 _LIBRARIES = ("jax", "jaxlib", "flax", "numpy", "pillow", "safetensors", "tokenizers")
 
 

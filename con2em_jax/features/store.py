@@ -45,7 +45,8 @@ class FeatureStore:
             with self._forgiving(), self._opened() as database:
                 rows = database.execute(f"SELECT digest, vector, checksum FROM features WHERE {is_asked}", piece)
                 for digest, vector, checksum in rows.fetchall():
-                    if isinstance(vector, bytes) and checksum == _checksum(digest, vector):
+                    has_its_types = isinstance(digest, str) and isinstance(vector, bytes)
+                    if has_its_types and checksum == _checksum(digest, vector):
                         found[digest] = np.frombuffer(vector, "<f4")
                 database.execute(f"UPDATE features SET day = {_today()} WHERE {is_asked} AND day != {_today()}", piece)
                 database.execute("DELETE FROM features WHERE day <= ?", [_today() - cache_bound.MOST_DAYS])
