@@ -1,5 +1,7 @@
 """The ways in which a stored file goes bad."""
 
+import os
+
 WAYS = ("flipped", "cut", "empty", "missing")
 
 
@@ -12,6 +14,13 @@ def damage(file, way):
         file.write_bytes(content)
     elif way != "missing":
         file.write_bytes(content[: len(content) // 3] if way == "cut" else b"")
+
+
+def rot(file):
+    """Zeroes the file as a failing disk would, which leaves its date."""
+    before = file.stat()
+    file.write_bytes(bytes(before.st_size))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def largest_file(folder):

@@ -24,6 +24,7 @@ from con2em_jax.data.sources.options import Options
 from con2em_jax.data.task import Task
 from con2em_jax.runtime.devices import Devices
 from tests import toys
+from tests.damage import rot
 from tests.toys import prepared
 
 PACS_ARCHIVES = os.environ.get("CON2EM_PACS_ARCHIVES")
@@ -202,11 +203,12 @@ def test_under_the_first_reading_a_wrong_layout_names_the_right_one(photos, root
         scan(root / "west")
 
 
-def test_a_damaged_prepared_copy_names_the_cure(root, tmp_path):
+def test_a_prepared_copy_that_fails_as_it_is_read_is_made_again_by_the_next_command(root, tmp_path):
     dataset = prepared(root, tmp_path / "cache")
-    next(dataset.folder.glob("*domain0.array_record*")).write_bytes(b"")
-    with pytest.raises(UserError, match="Delete that folder"):
+    rot(next(dataset.folder.glob("*domain0.array_record*")))
+    with pytest.raises(UserError, match="Run the same command again"):
         prepared(root, tmp_path / "cache").image(0, 0)
+    assert prepared(root, tmp_path / "cache").image(0, 0).size == (12, 10)
 
 
 def test_batches_are_balanced_and_ignore_the_workers_and_the_first_step(photos):

@@ -55,7 +55,7 @@ def test_sigkill_at_any_moment_changes_nothing(album, left_alone, tmp_path):
 
 def kill(flags, workdir, cache, aim, delay):
     """Starts a run and kills it. Returns what it was doing, in a list that is empty if it had ended."""
-    places = {"preparing": cache / "v1", "saving": workdir / "checkpoints"}
+    places = {"preparing": cache / "v2", "saving": workdir / "checkpoints"}
     known = set(workdir.glob("events.*"))
 
     def busy(phase):

@@ -11,6 +11,7 @@ from con2em_jax import train
 from con2em_jax.runtime.cluster import slurm_gpus, slurm_tasks
 from con2em_jax.storage import records
 from tests import toys
+from tests.damage import rot
 
 # Only the first host caches what it compiles, so keep that small. Greyscale and dropout still draw for each image.
 LONGER = {"train.steps": 36, **toys.TINY, "data.colour_jitter": 0.0, "data.greyscale": 0.5}
@@ -86,7 +87,7 @@ def test_hosts_stop_at_one_step_and_resume_after_one_is_killed(photos, left_alon
 
 def test_a_host_that_fails_alone_says_why_and_the_other_ends(photos, tmp_path):
     dataset = toys.prepared(photos, tmp_path / "cache")
-    next(dataset.folder.glob("*domain2.array_record*")).write_bytes(b"")  # the target, which only evaluation reads
+    rot(next(dataset.folder.glob("*domain2.array_record*")))  # the target, which only evaluation reads
     flags = toys.flags(photos, tmp_path / "run", LONGER, METHOD)
     with pair(flags, second=[f"--config.data.cache_dir={tmp_path / 'cache'}"]) as processes:
         lead, other = map(toys.ended, processes)

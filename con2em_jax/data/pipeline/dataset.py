@@ -1,5 +1,6 @@
 """A prepared data set: its index in memory, its images on disk."""
 
+import contextlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from con2em_jax.data.images.reading import Convention
 from con2em_jax.data.images.remarks import Remark
 from con2em_jax.data.images.scales import Extent, Scale
 from con2em_jax.data.pipeline import builder
+from con2em_jax.data.pipeline.checksums import CHECKSUMS
 
 INDEX = "index.json"
 Place = tuple[int, int]  # of an image: its domain and its row
@@ -78,4 +80,7 @@ class Dataset:
 
 
 def _damaged(folder: Path, error: Exception) -> UserError:
-    return UserError(f"The prepared data in {folder} is damaged ({error}). Delete that folder to have it made again.")
+    """Without its checksums, the copy no longer passes for sound."""
+    with contextlib.suppress(OSError):
+        (folder / CHECKSUMS).unlink()
+    return UserError(f"The prepared data in {folder} is damaged ({error}). Run the same command again to mend it.")
