@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import io
+import itertools
 import json
 import shutil
 import tarfile
@@ -54,7 +55,7 @@ def test_a_fit_opens_with_its_verdict_and_lists_the_wrong_label(fitted):
     workdir, printed = fitted
     summary, page = json.loads((workdir / "summary.json").read_text()), (workdir / "report.html").read_text()
     assert printed.stdout.startswith(summary["verdict"]) and summary["fitness"] == "fit"
-    assert "It beats that at every site" in summary["verdict"] and "check 1 label" in summary["verdict"]
+    assert "It beats that at every site" in summary["verdict"] and "\nAlso: check 1 label" in summary["verdict"]
     assert summary["held_out_balanced_accuracy"] == pytest.approx({"east": (2 + 14 / 15) / 3, "north": 1, "south": 1})
     assert list(summary["rehearsal"]["sites"]) == list(summary["held_out_choice"]) == ["east", "north", "south"]
 
@@ -113,7 +114,7 @@ def test_a_trainers_setting_or_a_trained_directory_selects_the_quick_recipe(phot
         fit_images(photos, tmp_path, {"model.promt": "a {}"})
 
 
-def test_foreign_pictures_are_marked_when_asked_and_otherwise_warned_of(fitted, oslo, tmp_path):
+def test_foreign_pictures_are_marked_however_few_they_are(fitted, oslo, tmp_path):
     (foreign := tmp_path / "foreign").mkdir()
     for index in range(20):
         Image.new("RGB", (9, 9), (255, 255 - index, 255)).save(foreign / f"{index}.png")
@@ -123,9 +124,13 @@ def test_foreign_pictures_are_marked_when_asked_and_otherwise_warned_of(fitted, 
     scores = restore(fitted[0], backbone=BACKBONE).unknown([row["path"] for row in marked])
     assert (scores > 1).tolist() == [row["unknown"] == "yes" for row in marked]
 
-    plain = con2em("predict", f"--workdir={fitted[0]}", OWN, foreign)
-    assert plain.stdout.startswith("path,label,probability\n") and "20 of 20 pictures look foreign" in plain.stderr
-    assert "foreign" not in con2em("predict", f"--workdir={fitted[0]}", OWN, oslo).stderr.replace(str(tmp_path), "")
+    familiar = [row["path"] for row in marked if row["unknown"] == "no"]
+    plain = con2em("predict", f"--workdir={fitted[0]}", OWN, *familiar, foreign / "0.png")
+    assert plain.stdout.startswith("path,label,probability,unknown\n") and "Warning: 1 of " in plain.stderr
+    assert [row["unknown"] for row in rows_of(plain.stdout)] == ["no"] * len(familiar) + ["yes"]
+    assert "foreign" not in con2em("predict", f"--workdir={fitted[0]}", OWN, *familiar).stderr
+    adapt(foreign, fitted[0], tmp_path / "adapted", backbone=BACKBONE)  # which is no evidence that they belong
+    assert restore(tmp_path / "adapted", backbone=BACKBONE).unknown(foreign.iterdir()).min() > 1
     with pytest.raises(UserError, match="keeps nothing of its training pictures"):
         predicted(dataclasses.replace(restore(fitted[0], backbone=BACKBONE), cells=None), oslo, unknown=True)
 
@@ -135,7 +140,7 @@ def test_adapt_asks_for_labels_learns_from_them_and_never_overwrites_them(fitted
     command = ["adapt", oslo, f"--workdir={fitted[0]}", f"--out={out}", OWN]
     assert con2em(*command).stdout.startswith("Adapting changed 0 of 42 answers")
     asked = rows_of((out / "to_label.csv").read_text())
-    assert len({row["path"] for row in asked}) == 20 and all(row.keys() == {"path", "label"} for row in asked)
+    assert len({row["path"] for row in asked}) == 20 and list(asked[0]) == ["path", "label", "fingerprint"]
     assert not any(row["label"] for row in asked) and "<b>red" not in (out / "report.html").read_text()
     before = restore(out, backbone=BACKBONE).probabilities(paths)
 
@@ -158,12 +163,150 @@ def test_adapt_asks_for_labels_learns_from_them_and_never_overwrites_them(fitted
     assert "given the labels of 20 of these" in capsys.readouterr().err
 
 
+def fill(sheet, saved=None, columns=None, path_of=str):
+    """Writes in the names of the pictures' folders, and returns the rows."""
+    rows = rows_of(Path(sheet).read_text())
+    with Path(saved or sheet).open("w", newline="") as file:
+        writer = csv.DictWriter(file, columns or list(rows[0]), extrasaction="ignore")
+        writer.writeheader()
+        writer.writerows(row | {"label": Path(row["path"]).parent.name, "path": path_of(row["path"])} for row in rows)
+    return rows
+
+
+def test_a_site_with_uneven_classes_keeps_its_answers_without_evidence_and_with_true_evidence(fitted, oslo, tmp_path):
+    for path in [*oslo.glob("green/*[1-9].png"), *oslo.glob("*red/*[5-9].png"), *oslo.glob("*red/red1?.png")]:
+        path.unlink()
+    paths = sorted(oslo.glob("*/*"))
+    before = restore(fitted[0], backbone=BACKBONE).probabilities(paths)
+
+    def after(name, *flags):
+        con2em("adapt", oslo, f"--workdir={fitted[0]}", f"--out={tmp_path / name}", OWN, *flags)
+        return restore(tmp_path / name, backbone=BACKBONE).probabilities(paths)
+
+    np.testing.assert_allclose(after("plain"), before, atol=1e-6)
+    fill(tmp_path / "plain/to_label.csv")
+    np.testing.assert_allclose(after("plain", f"--labels={tmp_path}/plain/to_label.csv"), before, atol=1e-6)
+    true, even = after("true", f"--shares=Blue:0.667, green:0.095,{HOSTILE}:0.238"), after("even", "--shares=even")
+    assert np.abs(true - before).max() < np.abs(even - before).max() / 3
+    np.testing.assert_allclose(after("even"), even, atol=1e-6)  # they are remembered
+
+
+@pytest.mark.parametrize(
+    ("shares", "message"),
+    [
+        ("blu:1", "Did you mean 'blue'"),
+        ("blue:0.5,green:0.2", "sum to 0.7"),
+        ("blue:95,green:5", "not a number from 0 to 1"),
+        ({"blue": float("nan")}, "not a number from 0 to 1"),
+        ("blue:0.5,Blue:0.5", "twice"),
+        ("", "is not CLASS:SHARE"),
+    ],
+)
+def test_faulty_shares_are_explained(shares, message, fitted, sites, tmp_path):
+    with pytest.raises(UserError, match=message):
+        adapt(sites.with_name("oslo"), fitted[0], tmp_path / "out", shares=shares, backbone=BACKBONE)
+    assert not (tmp_path / "out").exists()
+
+
+def test_one_sites_labels_never_teach_anothers_files_of_the_same_names(fitted, oslo, sites, tmp_path):
+    bergen = shutil.copytree(sites / "north", tmp_path / "bergen")
+    sheet = adapt(oslo, fitted[0], tmp_path / "model", backbone=BACKBONE)["to_label"]
+
+    def relative(path):
+        return Path(path).relative_to(oslo)
+
+    tables = {
+        tmp_path / "mailed.csv": (None, relative),
+        tmp_path / "absolute.csv": (["path", "label"], str),
+        tmp_path / "beside.csv": (["path", "label"], lambda path: "oslo" / relative(path)),
+        oslo / "inside.csv": (["path", "label"], relative),
+        Path(sheet): (["path", "label"], relative),
+    }
+    for index, (table, form) in enumerate(tables.items()):
+        fill(sheet, table, *form)
+        with pytest.raises(UserError, match=r"is not in .*bergen, by its content"):
+            adapt(bergen, fitted[0], tmp_path / "refused", labels=table, backbone=BACKBONE)
+        assert adapt(oslo, fitted[0], tmp_path / str(index), labels=table, backbone=BACKBONE)["labels"] == 20
+
+    for index, path in enumerate(sorted(oslo.glob("*/*"))):
+        path.rename(oslo / f"renamed {index}.png")
+    assert adapt(oslo, fitted[0], tmp_path / "new", labels=tmp_path / "mailed.csv", backbone=BACKBONE)["labels"] == 20
+
+
+def test_a_second_round_remembers_the_first_whichever_model_it_is_given(fitted, oslo, tmp_path):
+    (oslo / "green").rename(oslo / "was green")  # this site swaps two names, so that the labels change the model
+    (oslo / "blue").rename(oslo / "green")
+    (oslo / "was green").rename(oslo / "blue")
+    out, first, second = tmp_path / "out", tmp_path / "first.csv", tmp_path / "second.csv"
+    asked = fill(adapt(oslo, fitted[0], out, backbone=BACKBONE)["to_label"], first)
+    asked += fill(adapt(oslo, fitted[0], out, labels=first, backbone=BACKBONE)["to_label"], second)
+    adapt(oslo, fitted[0], tmp_path / "at once", labels=[first, second], backbone=BACKBONE)
+    expected = (tmp_path / "at once/head.safetensors").read_bytes()
+    assert expected != (out / "head.safetensors").read_bytes()
+
+    again = shutil.copytree(out, tmp_path / "again")
+    for model, folder in [(out, tmp_path / "new"), (again, again), (fitted[0], out)]:
+        summary = adapt(oslo, model, folder, labels=second, backbone=BACKBONE)
+        assert summary["labels"] == 40 and (folder / "head.safetensors").read_bytes() == expected
+        assert len({row["path"] for row in asked + rows_of(Path(summary["to_label"]).read_text())}) == 42
+
+
+@pytest.mark.parametrize(("labelled", "is_advised"), [(0.7, False), (0.9, True)])
+def test_adapt_advises_labels_only_where_the_rehearsal_showed_a_gain(labelled, is_advised, tmp_path, monkeypatch):
+    with tarfile.open(toys.REPOSITORY / "tests/stored/model_v2.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    index = Path("fit/model.json")
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"rehearsal": {"as_it_is": 0.8, "labelled": labelled}}))
+    for model in ("fit", export("fit")):
+        assert ("--labels" in con2em("adapt", "oslo", f"--workdir={model}").stdout) == is_advised
+
+
+def smooth(seed):
+    """A picture with enough structure to have lookalikes."""
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 255, (6, 6, 3), np.uint8)).resize((48, 48))
+
+
+def test_copies_across_sites_count_in_no_score(fitted, sites, tmp_path):
+    root = shutil.copytree(sites, tmp_path / "sites")
+    shutil.copytree(root / "north/blue", root / "backup/blue")
+    smooth(1).save(root / "east/blue/same.png")
+    smooth(1).save(root / "south/green/same.jpg", quality=90)
+    summary = fit_images(root, tmp_path / "fit", SMALL)
+    assert summary["copies"] == {"backup": 14, "east": 1, "north": 14, "south": 1} and not summary["cautions"]
+    assert {name: site["images"] for name, site in summary["sites"].items()} == {"east": 42, "north": 28, "south": 42}
+    assert summary["held_out_accuracy"] == {"east": 41 / 42, "north": 1, "south": 1}
+    assert list(evaluate(tmp_path / "fit")["by_domain"]) == ["east", "north", "south"]
+    assert "none to score at backup" in (tmp_path / "fit/report.html").read_text()
+
+    for name in ("a", "b"):
+        shutil.copytree(sites / "north", tmp_path / "twins" / name)
+    twins = fit_images(tmp_path / "twins", tmp_path / "of twins", SMALL)
+    assert (twins["fitness"], twins["new_site"]) == ("unknown", None) and "copies of one" in twins["verdict"]
+
+
+def test_a_fixed_cameras_shots_are_scored_and_a_copy_among_them_is_not(tmp_path):
+    rng, view = np.random.default_rng(0), np.asarray(smooth(2)) * 0.7 + 30
+    for site, (name, tint), index in itertools.product("abc", {"dent": (20, 0, 0), "ok": (0, 0, 20)}.items(), range(8)):
+        (folder := tmp_path / "sites" / site / name).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.uint8(view + tint + rng.uniform(-12, 12, view.shape))).save(folder / f"{index}.png")
+    Image.open(tmp_path / "sites/a/ok/0.png").point(lambda level: level - level % 2 * (level < 99)).save(
+        folder / "8.png"
+    )
+    summary = fit_images(tmp_path / "sites", tmp_path / "fit", SMALL)
+    assert summary["copies"] == {"a": 1, "c": 1} and [site["images"] for site in summary["sites"].values()] == [
+        15,
+        16,
+        16,
+    ]
+
+
 def test_adapt_takes_no_hint_from_the_folders_names(fitted, oslo, tmp_path):
     (flat := tmp_path / "flat/blue").mkdir(parents=True)
     for index, path in enumerate(sorted(oslo.glob("*/*"))):
         shutil.copy(path, flat / f"{index:02}.png")
     for root in (oslo, flat.parent):
-        adapt(root, fitted[0], tmp_path / f"of {root.name}", backbone=BACKBONE)
+        adapt(root, fitted[0], tmp_path / f"of {root.name}", shares="even", backbone=BACKBONE)
     assert (tmp_path / "of oslo/head.safetensors").read_bytes() == (tmp_path / "of flat/head.safetensors").read_bytes()
 
 
@@ -195,12 +338,13 @@ def test_a_fit_is_safe_from_adapt_runs_no_file_unasked_and_knows_when_it_is_dama
         restore(copy, backbone=BACKBONE)
 
 
-def test_a_stored_model_and_its_export_answer_as_they_did(tmp_path, monkeypatch):
-    with tarfile.open(toys.REPOSITORY / "tests/stored/model_v1.tar.xz") as archive:
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_model_and_its_export_answer_as_they_did(version, tmp_path, monkeypatch):
+    with tarfile.open(toys.REPOSITORY / f"tests/stored/model_v{version}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     expected, paths = json.loads(Path("expected.json").read_text()), sorted(Path("oslo").glob("*/*"))
-    adapt("oslo", "export", "adapted now")
+    adapt("oslo", "export", "adapted now", shares="even")
     for folder, name in [("fit", "fit"), ("export", "fit"), ("adapted", "adapted"), ("adapted now", "adapted")]:
         np.testing.assert_allclose(restore(folder).probabilities(paths), expected[name]["probabilities"], atol=1e-4)
         np.testing.assert_allclose(restore(folder).unknown(paths), expected[name]["unknown"], rtol=1e-3)

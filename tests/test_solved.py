@@ -7,9 +7,13 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 from con2em_jax.sites import heads
-from con2em_jax.sites.adaptation import adaptation
+from con2em_jax.sites.adaptation import adaptation, representative_rows, worth_labelling
+from con2em_jax.sites.answers import Answers
+from con2em_jax.sites.calibration import fit_temperature
 from con2em_jax.sites.choice import Candidate, Solver
 from con2em_jax.sites.nested import held_out_sites
+from con2em_jax.sites.rehearsal import rehearse
+from con2em_jax.sites.suspects import probably_wrong
 from con2em_jax.sites.table import Encoding, Table
 
 SITES, CLASSES, WIDTH = 6, 3, 12
@@ -75,6 +79,25 @@ def test_nothing_of_a_held_out_site_steers_the_solution_that_is_scored_on_it():
     assert honest.answers.balanced_accuracy > 0.9 and misled.answers.balanced_accuracy < 0.1
 
 
+def test_the_solver_holds_out_sites_without_scoring_their_copies():
+    table = made_up()
+    is_copy = (table.sites < 2) & (np.arange(len(ALL)) % 60 < 30)
+    features = features_of(table).copy()
+    features[is_copy] = np.tile(features[:30], (2, 1))
+    copied = dataclasses.replace(table, encodings=[Encoding("", features, 6)])
+    marked = copied.with_copies([[row, row + 60] for row in range(30)])
+    assert np.array_equal(marked.groups[:30], marked.groups[60:90]) and len(np.unique(marked.groups)) == len(ALL) - 30
+
+    solver = Solver(marked)
+    solution, held_out = solver.solve(ALL), []
+    for fold in marked.site_folds(ALL):
+        head = solver.head(solution.candidate, ~fold)
+        scored = [(marked.sites == site) & ~is_copy for site in np.unique(marked.sites[fold])]
+        held_out += [Answers(head(features[rows]), marked.labels[rows]) for rows in scored]
+    assert solution.temperature == pytest.approx(fit_temperature(held_out), rel=1e-3)
+    assert solution.temperature != pytest.approx(Solver(copied).solve(ALL).temperature, rel=1e-2)
+
+
 def test_names_and_encoders_are_chosen_only_where_they_help():
     table = made_up()
     good, rng = table.encodings[0], np.random.default_rng(1)
@@ -109,34 +132,77 @@ def new_site(counts, shift):
     return np.float32(CLASS_MEANS[labels] + noise + np.pad(shift, (0, WIDTH - len(shift)))), labels
 
 
-def adapted(solution, features, labels=None):
-    unknown = np.asarray(solution.cells.unknown(features))
-    return adaptation(solution.calibrated, solution.cells, features, unknown, labels or {})
+def unknown_scores(solution, features):
+    return np.asarray(solution.cells.unknown(features))
 
 
-def test_adapting_undoes_a_sites_look_but_not_its_class_shares(solution):
-    features, labels = new_site([100, 100, 100], [1.2, -1.2])
-    result = adapted(solution, features)
-    assert np.mean(result.before == labels) + 0.04 < np.mean(result.after == labels) and result.dominant is None
-
-    features, labels = new_site([294, 3, 3], [0])
-    result, centred = adapted(solution, features), solution.head(features - features.mean(axis=0) + CLASS_MEANS.mean(0))
-    assert np.mean(result.after == labels) >= np.mean(result.before == labels) - 0.01 and result.dominant == 0
-    assert np.mean(centred.argmax(axis=1) == labels) < 0.5
+def adapted(solution, features, labels=None, shares=None):
+    unknown = unknown_scores(solution, features)
+    return adaptation(solution.calibrated, solution.cells, features, unknown, labels or {}, shares)
 
 
-def test_labels_mend_what_unlabelled_pictures_cannot(solution):
+def asked_for(solution, features):
+    return worth_labelling(features, representative_rows(unknown_scores(solution, features)), np.empty(0, int))
+
+
+@pytest.mark.parametrize("counts", [[100, 100, 100], [270, 15, 15]])
+def test_shares_undo_a_sites_look_and_without_them_nothing_changes(counts, solution):
+    features, labels = new_site(counts, [-1.2, 1.2])
+    untold, told = adapted(solution, features), adapted(solution, features, shares=np.array(counts) / 300)
+    assert np.array_equal(untold.after, untold.before)
+    assert np.mean(told.before == labels) + 0.04 < np.mean(told.after == labels)
+
+
+def test_labels_mend_what_shares_cannot(solution):
     features, labels = new_site([100, 100, 100], [0])
     features[labels == 2] += np.roll(CLASS_MEANS[0], 3) + CLASS_MEANS[1] - CLASS_MEANS[2]  # it looks like class 1 here
-    first = adapted(solution, features)
-    second = adapted(solution, features, {row: labels[row] for row in first.to_label})
-    assert len(set(first.to_label) | set(second.to_label)) == 40 and set(labels[first.to_label]) == {0, 1, 2}
-    assert np.mean(first.after == labels) + 0.08 < np.mean(second.after == labels)
+    told = adapted(solution, features, shares=np.ones(CLASSES) / CLASSES)
+    taught = adapted(solution, features, {row: labels[row] for row in asked_for(solution, features)})
+    assert np.mean(told.after == labels) + 0.08 < np.mean(taught.after == labels)
+
+
+def test_labels_of_one_class_alone_help_it_and_leave_the_others_their_pictures(solution):
+    features, labels = new_site([240, 30, 30], [-1.5, 1.5])
+    result = adapted(solution, features, dict.fromkeys(range(20), 0))
+    before, after = (Answers(head(features), labels).recalls for head in (solution.head, result.head))
+    assert before[0] < 0.7 and after.min() > 0.85
 
 
 def test_a_new_site_is_known_and_foreign_pictures_are_not_and_have_no_say(solution):
-    features, _ = new_site([100, 100, 100], [0.5, -0.5])
-    mixed = adapted(solution, np.vstack([features, features[:60] + 6]))
+    features, even = new_site([100, 100, 100], [0.5, -0.5])[0], np.ones(CLASSES) / CLASSES
+    mixed = adapted(solution, with_foreign := np.vstack([features, features[:60] + 6]), shares=even)
     assert np.mean(mixed.unknown[:300] > 1) < 0.1 and mixed.unknown[300:].min() > 1
-    assert mixed.to_label.max() < 300
-    np.testing.assert_allclose(mixed.head.bias, adapted(solution, features).head.bias, atol=1e-5)
+    assert asked_for(solution, with_foreign).max() < 300
+    np.testing.assert_allclose(mixed.head.bias, adapted(solution, features, shares=even).head.bias, atol=1e-5)
+
+
+def test_the_rehearsal_gains_nothing_by_remembering_patients_and_skips_a_site_of_one_class(solution):
+    rng, patients = np.random.default_rng(0), np.repeat(np.arange(12), 20)
+    labels = patients % CLASSES  # of which the pictures show nothing
+    features = np.float32(rng.normal(0, 4, (12, WIDTH))[patients] + rng.normal(0, 0.1, (240, WIDTH)))
+    unknown = unknown_scores(solution, features)
+    by_patient, by_picture = (
+        rehearse(solution, features, unknown, labels, groups) for groups in (patients, np.arange(240))
+    )
+    assert (
+        by_patient["as_it_is"] == by_picture["as_it_is"] == Answers(solution.head(features), labels).balanced_accuracy
+    )
+    assert by_patient["labelled"] + 0.2 < by_picture["labelled"]
+    assert rehearse(solution, features, unknown, labels * 0, patients) is None
+    assert rehearse(solution, features, unknown, labels, patients * 0) is None
+
+
+def doubted(counts, gap, hard=()):
+    """The rows that are listed, where the classes lie `gap` deviations apart and the `hard` rows look like the other."""
+    labels = np.repeat([0, 1], counts)
+    looks_like = np.where(np.isin(np.arange(len(labels)), hard), 1 - labels, labels)
+    leanings = gap * (np.random.default_rng(0).normal(size=len(labels)) + gap * (looks_like - 0.5))
+    (mask,) = probably_wrong([Answers(np.stack([np.zeros(len(labels)), leanings], axis=1), labels)], [1.0])
+    return np.flatnonzero(mask).tolist()
+
+
+def test_a_label_is_doubted_only_by_a_model_that_is_good_enough_and_a_rare_class_is_spared():
+    assert doubted([300, 300], 7, hard=[5, 400]) == [5, 400]
+    assert len(doubted([300, 300], 2.5)) < 3  # though this model is 80% sure of about one mistake in 30 pictures
+    assert doubted([300, 300], 7, hard=range(100)) == []
+    assert doubted([560, 40], 7, hard=[5, 570, 580, 590]) == [5]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.sites import quality, scale
+from benchmarks.sites import quality, scale, wrong_labels
 from con2em_jax.base.text import table
 from con2em_jax.runtime import console
 
@@ -15,7 +15,7 @@ from con2em_jax.runtime import console
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sites", description=__doc__)
     parser.add_argument("sets", nargs="*", metavar="FOLDER[=PROMPT]", help="each as site/class/image")
-    parser.add_argument("--most", type=int, default=200, help="the images to sample from each site")
+    parser.add_argument("--most", type=int, default=120, help="the images to sample from each site")
     parser.add_argument("--scale", nargs="*", choices=scale.CASES, help="time these cases, by default all")
     parser.add_argument("--json", type=Path, help="also keep each site's figures in this file")
     options = parser.parse_args()
@@ -31,12 +31,12 @@ def main() -> None:
         found = {name: quality.measure(name, tables) for name in tables}
         for name, sites in found.items():
             rows = [[name, *sites, "mean ± sd"]]
-            for figure in next(iter(sites.values())):
-                values = [site[figure] for site in sites.values()]
-                rows.append(
-                    [figure, *(f"{own:.1f}" for own in values), f"{np.mean(values):.1f} ± {np.std(values, ddof=1):.1f}"]
-                )
+            for figure in dict.fromkeys(figure for site in sites.values() for figure in site):
+                values = np.array([site.get(figure, np.nan) for site in sites.values()])  # a small site lacks some
+                spread = f"{np.nanmean(values):.1f} ± {np.nanstd(values, ddof=1):.1f}"
+                rows.append([figure, *(f"{value:.1f}" for value in values), spread])
             print(table(rows), end="\n\n", flush=True)
+            print(table(wrong_labels.measure(tables[name].table)), end="\n\n", flush=True)
         if options.json:
             options.json.write_text(json.dumps(found, indent=1) + "\n")
         for case in [] if options.scale is None else options.scale or scale.CASES:

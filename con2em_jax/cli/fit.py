@@ -31,7 +31,9 @@ def adapt(options: argparse.Namespace, overrides: Mapping[str, str]) -> None:
         raise unknown_name("setting for adapt", unknown[0], ["model.backbone"])
     out = Path(options.out or Path("runs", f"adapt-{Path(options.images).resolve().name}"))
     backbone = overrides.get("model.backbone")
-    summary = adapt_model(options.images, options.workdir, out, labels=options.labels or (), backbone=backbone)
+    summary = adapt_model(
+        options.images, options.workdir, out, labels=options.labels or (), shares=options.shares, backbone=backbone
+    )
     print(json.dumps(summary, indent=2) if options.json else "\n".join(map(printable, summary["findings"])))
     _say_what_next(out)
 

@@ -88,12 +88,15 @@ def _add_fit(commands: Any) -> None:
 
 
 def _add_adapt(commands: Any) -> None:
-    adapt = commands.add_parser("adapt", help="carry a fit's model to a new site, with few labels or none")
+    adapt = commands.add_parser(
+        "adapt", help="carry a fit's model to a new site, with a few labels or its class shares"
+    )
     adapt.set_defaults(handler=("fit", "adapt"))
     adapt.add_argument("images", metavar="FOLDER", help="the new site's pictures, to any depth")
-    adapt.add_argument("--workdir", required=True, help="a fit, or its export")
+    adapt.add_argument("--workdir", required=True, help="a fit, its export, or an adapted model")
     adapt.add_argument("--out", metavar="FOLDER", help="where the site's model is kept (default: runs/adapt-NAME)")
     adapt.add_argument("--labels", action="append", metavar="FILE", help="to_label.csv, filled in; may be repeated")
+    adapt.add_argument("--shares", metavar="CLASS:SHARE,...", help="how common each class is at the site, or even")
     adapt.add_argument("--json", action="store_true", help="print the summary as JSON")
 
 
@@ -106,7 +109,7 @@ def _add_predict(commands: Any) -> None:
     predict.add_argument("--all_probabilities", action="store_true", help="add a column for each class")
     predict.add_argument("--classes", action="append", metavar="NAME,...", help="choose among these alone")
     predict.add_argument("--threshold", type=float, metavar="P", help="mark answers below this probability for review")
-    predict.add_argument("--unknown", action="store_true", help="mark pictures unlike all that the model learned from")
+    predict.add_argument("--unknown", action="store_true", help="refuse a model that cannot mark foreign pictures")
 
 
 def _add_export(commands: Any) -> None:

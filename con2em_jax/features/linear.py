@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 _BIAS = 0.4  # the constant feature that carries a logistic head's bias, beside features of about unit length
 
@@ -18,6 +19,11 @@ class Linear(NamedTuple):
 
     def scaled(self, factor: Any) -> "Linear":
         return Linear(self.kernel * factor, self.bias * factor)
+
+    def towards(self, other: "Linear", share: float) -> "Linear":
+        """The head that lies this `share` of the way to `other`, which lacks the same classes."""
+        change = np.subtract(other.bias, self.bias, out=np.zeros_like(self.bias), where=np.isfinite(self.bias))
+        return Linear(self.kernel + share * (other.kernel - self.kernel), self.bias + share * change)
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:

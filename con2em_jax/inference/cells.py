@@ -35,6 +35,10 @@ class Cells(NamedTuple):
         """[n], a score that is above 1 for a picture that is far from every cell."""
         return self.distance(features) / self.limit
 
+    def moved(self, shift: np.ndarray) -> "Cells":
+        """The cells at a site whose look adds `shift` [F] to the features."""
+        return self._replace(means=self.means + shift, class_means=self.class_means + shift)
+
 
 @jax.jit
 def _distance(means: jax.Array, whitening: jax.Array, features: jax.Array) -> jax.Array:

@@ -2,24 +2,30 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from PIL import Image
 
 from con2em_jax.base import files
 from con2em_jax.base.errors import UserError
 from con2em_jax.base.files import PathLike
 from con2em_jax.config import user_code
+from con2em_jax.config.defaults import FREE_SETTINGS, SETTINGS, defaults, flatten
 from con2em_jax.encoders.naming import FLAX
+from con2em_jax.inference.from_export import load_export
 from con2em_jax.inference.from_run import load_run, visit
 from con2em_jax.inference.model import Model
 from con2em_jax.inference.network import Network
 from con2em_jax.inference.predictor import encoder_variables
-from con2em_jax.inference.solved import load_solved, saved
+from con2em_jax.inference.solved import Origin, load_solved, saved
 from con2em_jax.runtime import console
 from con2em_jax.storage import exports, models
+from con2em_jax.storage.formats import Content
+from con2em_jax.storage.identity import Identity
 
 _MOST_SERIALIZED = 2**31 - 2**24  # bytes of weights: FlatBuffers' limit, less room for the program
 
@@ -38,19 +44,64 @@ def export(
     It holds a serialized `jax.export` function, up to 2 GB. Unless the model needs a file of yours, it also holds the
     weights and their description, which timm or transformers load too if they have such a model. With `onnx` it holds
     `model.onnx` too, which takes the extra of that name. The other arguments are those of `restore`.
+
+    It replaces an earlier export of the same run or fit, and refuses a folder that holds another model's.
     """
     path = files.local(workdir)
     folder = files.local(out) if out else path / "export"
-    identity = None if models.is_model(path) else visit(path)
-    exports.earlier_files(folder)  # to refuse it before the slow part
+    origin = Origin.read(path) if models.is_model(path) else visit(path)
+    exports.earlier_index(folder)  # to refuse it before the slow part
     if onnx:
         _onnx_writer()  # likewise
-    model = load_run(path, identity, step, method, backbone) if identity else load_solved(path, step, backbone)
-    write_export(model, folder, onnx)
+    if isinstance(origin, Origin):
+        model, source, rehearsal = load_solved(path, step, backbone), origin.source, origin.rehearsal
+    else:
+        model, source, rehearsal = load_run(path, origin, step, method, backbone), _source_of_run(origin), None
+
+    with exports.claim(folder) as earlier:
+        if earlier and earlier["source"] != source:
+            # An export that names no source is taken for that of the work directory which it lies in.
+            is_at_home = earlier["source"] is None and folder.resolve().parent == path.resolve()
+            if not (is_at_home or _loses_nothing(folder, earlier, model)):
+                raise UserError(
+                    f"{folder} holds the export of another model, which was left alone. Choose another --out, or delete"
+                    " that folder."
+                )
+        write_export(model, folder, onnx, source, rehearsal)
     return folder
 
 
-def write_export(model: Model, folder: Path, onnx: bool = False) -> None:
+def _source_of_run(identity: Identity) -> str:
+    """The same for every step of a run, however far it is continued, and wherever it is moved."""
+    usual, free = defaults(SETTINGS), FREE_SETTINGS | {"train.steps"}
+    chosen = {
+        key: value for key, value in flatten(identity.config).items() if key not in free and value != usual.get(key)
+    }
+    return models.mark_of(chosen, identity.weights_sha256, identity.data["fingerprint"])
+
+
+def _loses_nothing(folder: Path, index: Content, model: Model) -> bool:
+    """Whether the export in `folder` answers as `model` does, or names no source and can no longer answer at all."""
+    size = model.network.image_size
+    if (index["classes"], index["image_size"]) != (model.classes, size):
+        return False
+    pixels = np.random.default_rng(0).integers(256, size=(size, size, 3), dtype=np.uint8)
+    noise = [model.load(Image.fromarray(pixels))]
+    try:
+        exported = load_export(folder).logits(noise)
+    except UserError:
+        return index["source"] is None
+    return np.allclose(exported, model.logits(noise), rtol=1e-4, atol=1e-4)
+
+
+def write_export(
+    model: Model,
+    folder: Path,
+    onnx: bool = False,
+    source: str | None = None,
+    rehearsal: Mapping[str, float] | None = None,
+) -> None:
+    """Writes the model's files. `source` and `rehearsal` are as in an `Origin`."""
     network = model.network
     assert isinstance(network, Network)
     encoder, head = network.encoder, network.head
@@ -64,6 +115,8 @@ def write_export(model: Model, folder: Path, onnx: bool = False) -> None:
         "test_batch": head.test_batch,
         "temperature": model.temperature,
         "network": None,
+        "source": source,
+        "rehearsal": rehearsal,
     }
     own_files = list(filter(user_code.is_file, [encoder.name, head.method]))
     contents = {}

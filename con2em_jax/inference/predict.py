@@ -15,8 +15,6 @@ from con2em_jax.inference.model import Model
 from con2em_jax.runtime import console
 from con2em_jax.runtime.threads import pieces
 
-MANY_FOREIGN = 0.25  # the share of pictures that is worth a warning
-
 
 def write_predictions(
     model: Model,
@@ -30,7 +28,8 @@ def write_predictions(
 ) -> None:
     """Writes a row for each readable image, and says on standard error what it left out.
 
-    With `classes`, the others are ruled out, and the probabilities are those among the rest.
+    With `classes`, the others are ruled out, and the probabilities are those among the rest. A model that tells
+    foreign pictures always gets the column `unknown`. With `unknown`, any other model is refused.
     """
     if unknown:
         model.require_cells()
@@ -39,7 +38,7 @@ def write_predictions(
     header = ["path", "label", "probability"]
     if threshold is not None:
         header.append("review")
-    if unknown:
+    if model.cells:
         header.append("unknown")
     if all_probabilities:
         header += [f"p({printable(name)})" for name in names]
@@ -56,16 +55,18 @@ def write_predictions(
             row = [path_cell(path), spreadsheet_safe(names[own.argmax()]), f"{own.max():.6f}"]
             if threshold is not None:
                 row.append("yes" if round(own.max(), 6) < threshold else "no")
-            if unknown:
+            if model.cells:
                 row.append("yes" if is_foreign else "no")
             if all_probabilities:
                 row += [f"{share:.6f}" for share in own]
             writer.writerow(row)
         out.flush()
     inbox.report("Answered for")
-    if foreign >= MANY_FOREIGN * pictures:
-        cure = "" if unknown else " --unknown marks them."
-        console.warn(f"{foreign:,} of {pictures:,} pictures look foreign to this model, so doubt their answers.{cure}")
+    if foreign:
+        console.warn(
+            f"{foreign:,} of {pictures:,} pictures look foreign to this model, so doubt their answers. The column"
+            " `unknown` marks them."
+        )
 
 
 def _find_classes(wanted: Sequence[str], classes: Sequence[str]) -> list[int]:

@@ -1,7 +1,7 @@
 """A model whose head was solved on a frozen encoder, to its folder and back."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 from con2em_jax.base.errors import UserError
 from con2em_jax.base.files import PathLike
+from con2em_jax.base.replacing import Contents
 from con2em_jax.config import user_code
 from con2em_jax.config.defaults import SETTINGS, defaults, flatten, unflatten
 from con2em_jax.data.images.reading import Convention, Reading
@@ -26,12 +27,26 @@ from con2em_jax.runtime import console
 from con2em_jax.storage import code, models
 
 
+class Adapted(NamedTuple):
+    """What `adapt` remembers of a site, for the next round. A picture is known by the digest of its pixels."""
+
+    images: str  # the site's folder
+    fit: str | None  # the `source` of the model that was adapted, if that was recorded
+    pictures: Sequence[str]  # a sample, by which the site is recognised
+    labelled: Sequence[str]  # the pictures whose labels the model has learned from, here or at an earlier site
+    labels: Mapping[str, str]  # the class names that were given here, by picture
+    shares: Mapping[str, float] | None  # as given, by class name
+    asked: Mapping[str, str]  # the pictures that a `to_label.csv` has listed, by their paths there
+
+
 class Origin(NamedTuple):
     """Where a solved model came from."""
 
     config: ConfigDict  # of its fit
     data: Mapping[str, Any]  # of that too, as `Dataset.describe` gives it
-    adapted: Mapping[str, Any] | None = None  # the "images" that `adapt` was given, and the digests of those "labelled"
+    source: str | None = None  # a mark that the model keeps when it is made again in its folder
+    rehearsal: Mapping[str, float] | None = None  # its fit's balanced accuracy "as_it_is" and "labelled"
+    adapted: Mapping[str, Any] | None = None  # the fields of an `Adapted`
 
     @classmethod
     def read(cls, folder: Path) -> "Origin":
@@ -41,12 +56,16 @@ class Origin(NamedTuple):
             config = unflatten(defaults(SETTINGS) | flatten(index["config"]))
             if not Path(config.data.cache_dir).is_dir():
                 config.data.cache_dir = ""
-            return cls(config, index["data"], index["adapted"])
+            return cls(config, index["data"], index["source"], index["rehearsal"], index["adapted"])
         except (LookupError, TypeError, AttributeError) as error:
             raise models.damaged(folder / models.INDEX, error) from error
 
 
-def save_solved(model: Model, origin: Origin, folder: Path) -> None:
+def save_solved(model: Model, origin: Origin, folder: Path, beside: Contents, unadapted: Tensors | None = None) -> None:
+    """Replaces the model in `folder` and the files `beside` it, all at once.
+
+    `unadapted` is for `read_unadapted` to give back.
+    """
     network = model.network
     assert isinstance(network, Network) and model.cells
     about = {
@@ -61,7 +80,17 @@ def save_solved(model: Model, origin: Origin, folder: Path) -> None:
         models.ENCODER: saved(FLAX.tensors(encoder_variables(network.variables))),
         models.HEAD: saved(network.variables["params"]["head"] | model.cells._asdict()),
     }
-    models.write(folder, about, contents)
+    if unadapted:
+        contents[models.UNADAPTED] = saved(unadapted)
+    models.write(folder, about, contents, beside)
+
+
+def read_unadapted(folder: Path) -> Tensors | None:
+    """The tensors that `adapt` began with, if the model in `folder` keeps them."""
+    index = models.read_index(folder)
+    if models.UNADAPTED not in index["checksums"]:
+        return None
+    return safetensors.numpy.load(models.read_file(folder, index, models.UNADAPTED))
 
 
 def load_solved(

@@ -1,4 +1,8 @@
-"""Carries a calibrated head to a new site, from that site's features and any few labels."""
+"""Carries a calibrated head to a new site, as far as that site's labels or its class shares give evidence.
+
+Unlabelled pictures alone give none. A site whose features have moved may look different, or may just have more of one
+class. Before and after, the head treats all classes as equally important, so that a rare one is still found.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,72 +16,79 @@ from con2em_jax.inference.cells import Cells
 
 TO_LABEL = 20
 _TRUST = 4  # in a label, as the inverse of the penalty on what it may change
+_CONVINCING = 4  # the mistakes among the labelled pictures at which the whole correction is made
+_UNSEEN = 0.25  # added to each class's count of labels, so that one without any stays possible
 _MOST_CLUSTERED = 5000
 
 
-class Shift(NamedTuple):
-    """How a site's look moves the features."""
-
-    features: np.ndarray  # [F]
-    dominant: int | None  # the class that the site seems to consist of, if there is one
-
-
 class Adaptation(NamedTuple):
+    """A site's model, and what it makes of the site's n pictures."""
+
     head: Linear
     cells: Cells  # moved to the site
-    dominant: int | None
     labels: Mapping[int, int]  # by row
-    to_label: np.ndarray  # rows
     unknown: np.ndarray  # [n], the scores before
     before: np.ndarray  # [n], the answers
     after: np.ndarray
 
 
 def adaptation(
-    head: Linear, cells: Cells, features: np.ndarray, unknown: np.ndarray, labels: Mapping[int, int]
+    head: Linear,
+    cells: Cells,
+    features: np.ndarray,
+    unknown: np.ndarray,
+    labels: Mapping[int, int],
+    shares: np.ndarray | None = None,
 ) -> Adaptation:
-    """From a site's features [n, F] and their `unknown` scores. Foreign pictures have no say, unless most are."""
-    labelled = np.array(list(labels), int)
-    usual = np.flatnonzero(unknown <= 1 if np.median(unknown) <= 1 else unknown >= 0)
-    shift = site_shift(head, cells, features[usual])
-    adapted = Linear(head.kernel, head.bias - shift.features @ head.kernel)
-    if labels:
-        adapted = taught(adapted, features, labelled, np.array(list(labels.values())))
-    moved = cells._replace(means=cells.means + shift.features, class_means=cells.class_means + shift.features)
-    to_label = worth_labelling(features, np.setdiff1d(usual, labelled), labelled)
-    before, after = (own(features).argmax(axis=1) for own in (head, adapted))
-    return Adaptation(adapted, moved, shift.dominant, labels, to_label, unknown, before, after)
+    """Adapts by the `labels` of some rows and by the class `shares` [K], if there are any.
 
-
-def site_shift(head: Linear, cells: Cells, features: np.ndarray) -> Shift:
-    """The site's mean feature less that of training, but for the part that its class shares may explain.
-
-    A site that is nearly all one class lies far towards that class, and its pictures vary little. So where the mean
-    logits have moved by more than they vary, the move towards the commonest answer is left alone.
+    `features` [n, F] are the site's, and `unknown` [n] their scores.
     """
-    is_seen = np.isfinite(head.bias)
-    centre, kernel = cells.class_means[is_seen].mean(axis=0), head.kernel[:, is_seen]
-    kernel = kernel - kernel.mean(axis=1, keepdims=True)
-    shift = features.mean(axis=0) - centre
+    adapted = head
+    if shares is not None:
+        typical = features[representative_rows(unknown)]
+        look = _cautious_mean(typical - np.float32(shares) @ cells.class_means)
+        adapted, cells = _without(look, adapted), cells.moved(look)
+    if labels:
+        rows, classes = np.array(list(labels)), np.array(list(labels.values()))
+        # Each labelled picture is compared with its own class, so it doesn't matter which classes were labelled.
+        look = _cautious_mean(features[rows] - cells.class_means[classes])
+        corrected = _taught(_without(look, adapted), features, rows, classes)
+        # Labels that the head gets right already are no reason to change it, and one mistake may be chance.
+        mistakes = np.count_nonzero(adapted(features[rows]).argmax(axis=1) != classes)
+        adapted, cells = adapted.towards(corrected, min(int(mistakes) / _CONVINCING, 1)), cells.moved(look)
+    return Adaptation(adapted, cells, labels, unknown, head(features).argmax(axis=1), adapted(features).argmax(axis=1))
 
-    answers = np.bincount(head(features).argmax(axis=1))
-    commonest = int(answers.argmax())
-    towards = cells.class_means[commonest] - centre
-    moved, direction = shift @ kernel, towards @ kernel
-    variance = np.var(features @ kernel, axis=0).sum() / max(is_seen.sum() - 1, 1)  # along one direction
-    lopsidedness = np.clip(moved @ moved / (variance + 1e-9) - 1, 0, 1)
-    explained = lopsidedness * max(moved @ direction, 0) / (direction @ direction + 1e-9)
-    trust = len(features) / (len(features) + 2)  # a few pictures tell little of a site
-    is_dominant = lopsidedness > 0.5 and answers.max() > len(features) / 2
-    return Shift(trust * (shift - float(explained) * towards), commonest if is_dominant else None)
+
+def representative_rows(unknown: np.ndarray) -> np.ndarray:
+    """The pictures that may speak for a site, by their `unknown` scores [n]. Foreign ones don't, unless most are."""
+    is_familiar = unknown <= 1
+    if is_familiar.mean() < 0.5:
+        return np.arange(len(unknown))
+    return np.flatnonzero(is_familiar)
 
 
-def taught(head: Linear, features: np.ndarray, rows: np.ndarray, labels: np.ndarray) -> Linear:
-    """The head, corrected as little as the `labels` of these `rows` of the site allow. Each class weighs the same."""
-    weights = 1 / np.bincount(labels)[labels]
-    targets = np.eye(len(head.bias))[labels] * (weights / weights.sum())[:, None]
+def _cautious_mean(differences: np.ndarray) -> np.ndarray:
+    """The mean [F] of differences [n, F], drawn towards zero, since a few pictures tell little of a site."""
+    return differences.sum(axis=0) / np.float32(len(differences) + 2)
+
+
+def _without(look: np.ndarray, head: Linear) -> Linear:
+    """The head that first subtracts a site's `look` [F] from the features."""
+    return Linear(head.kernel, head.bias - look @ head.kernel)
+
+
+def _taught(head: Linear, features: np.ndarray, rows: np.ndarray, classes: np.ndarray) -> Linear:
+    """The head, corrected as little as the `classes` of these `rows` of the site allow.
+
+    While the correction is solved, the logarithm of each class's count is added to the logits. That explains why some
+    classes have more labels, so the correction need not, and a class without labels does not vanish. This is known
+    as logit adjustment.
+    """
+    targets = np.eye(len(head.bias))[classes]
+    given = head(features[rows]) + np.log(targets.sum(axis=0) + _UNSEEN)
     centre, length = features.mean(axis=0), np.sqrt(features.var(axis=0).sum() + 1e-8)
-    correction = descend([(features[rows], targets, head(features[rows]))], centre, length, 1 / (_TRUST * len(rows)))
+    correction = descend([(features[rows], targets / len(rows), given)], centre, length, 1 / (_TRUST * len(rows)))
     return jax.tree.map(np.add, head, jax.device_get(correction))
 
 

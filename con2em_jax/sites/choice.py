@@ -63,10 +63,11 @@ class Solver:
     def solve(self, chosen: np.ndarray) -> Solution:
         """On the pictures of this mask [n]."""
         small, among = self._small, chosen[self._tried_rows]
-        logits, distances = self._held_out(among)
-        labels, sites = small.labels[among], small.sites[among]
+        folds, scored = self._folds(among)
+        logits, distances = self._held_out(among, folds, scored)
+        labels, sites = small.labels[scored], small.sites[scored]
         correct = [logits[candidate].argmax(axis=1) == labels for candidate in self.candidates]
-        winner = self.candidates[_clearly_best(np.array(correct), small.balanced_weights[among])]
+        winner = self.candidates[_clearly_best(np.array(correct), small.balanced_weights(scored))]
 
         by_site = [sites == site for site in np.unique(sites)]
         temperature = fit_temperature([Answers(logits[winner][own], labels[own]) for own in by_site])
@@ -78,15 +79,19 @@ class Solver:
     def head(self, candidate: Candidate, chosen: np.ndarray) -> Linear:
         return _heads(self.table, heads.moments_of(self.table.examples[candidate.encoding], chosen), [candidate])[0]
 
-    def _held_out(self, among: np.ndarray) -> _Trial:
-        """For each of these pictures, from those of the other sites. A lone site is divided by groups."""
-        folds = self._small.site_folds(among)
-        if len(folds) == 1:
-            folds = self._small.group_folds(among)
+    def _folds(self, among: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+        """Masks: the folds of these pictures, and the pictures that are scored. A lone site is divided by groups."""
+        folds, scored = self._small.site_folds(among), among & self._small.is_scored
+        if not scored.any():  # the sites are copies of each other, and groups keep those together
+            return self._small.group_folds(among), among
+        return folds if len(folds) > 1 else self._small.group_folds(among), scored
+
+    def _held_out(self, among: np.ndarray, folds: Sequence[np.ndarray], scored: np.ndarray) -> _Trial:
+        """For each `scored` picture, from the pictures `among` the other folds."""
         # With a single group among the pictures tried, nothing can be held out.
         training = [among & ~fold for fold in folds] if len(folds) > 1 else folds
         trials = [self._trial(own) for own in console.progress(training, "Choosing", unit="fold")]
-        fold_of, rows = np.argmax(folds, axis=0)[among], np.flatnonzero(among)
+        fold_of, rows = np.argmax(folds, axis=0)[scored], np.flatnonzero(scored)
         return jax.tree.map(lambda *by_fold: np.stack(by_fold)[fold_of, rows], *trials)
 
     def _trial(self, chosen: np.ndarray) -> _Trial:

@@ -11,31 +11,27 @@ from con2em_jax.sites import calibration, intervals
 from con2em_jax.sites.answers import Answers
 from con2em_jax.sites.calibration import Pooled
 from con2em_jax.sites.evidence import Evidence
-from con2em_jax.sites.verdict import is_too_wide
+from con2em_jax.sites.verdict import is_too_wide, one_site_in_words
 
 THRESHOLDS = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 _MOST_ROWS = 20  # in the terminal
-_FLATTERING = {
-    "duplicates": "The same pictures are in several sites",
-    "near_leak": "Near-duplicates are in several sites",
-    "group_sites": "Groups span sites",
-}
 
 
 def estimate(evidence: Evidence, temperature: float | None = None) -> dict[str, Any]:
     """`temperature` is that of a model that has one already, and whose logits mean nothing without it."""
     sites, dataset = evidence.answers, evidence.splits.dataset
-    by_name = dict(zip(dataset.domains, sites, strict=False))
+    by_name = dict(zip(evidence.scored_names, sites, strict=True))
     accuracies = {name: float(site.correct.mean()) for name, site in by_name.items()}
     described = {
-        name: _describe(site, [groups[row] for row in rows])
-        for (name, site), groups, rows in zip(by_name.items(), dataset.groups, evidence.rows, strict=False)
+        name: _describe(answers, [dataset.groups[site][row] for row in evidence.rows[site]])
+        for site, (name, answers) in zip(evidence.scored_sites, by_name.items(), strict=True)
     }
     return {
         "held_out_accuracy": accuracies,
         "held_out_balanced_accuracy": {name: site.balanced_accuracy for name, site in by_name.items()},
         "new_site": _new_site(list(accuracies.values()), list(described.values())) if sites else None,
         "sites": described,
+        "copies": {name: count for name, count in zip(dataset.domains, evidence.copies, strict=False) if count},
         "calibration": _calibration(evidence, temperature) if sites else None,
         "cautions": _cautions(evidence.splits.classes, sites, evidence.findings) if sites else [],
     }
@@ -73,8 +69,9 @@ def _calibration(evidence: Evidence, temperature: float | None) -> dict[str, Any
 
 
 def _cautions(classes: Sequence[str], sites: Sequence[Answers], findings: Sequence[Finding]) -> list[str]:
-    kinds = {finding.kind for finding in findings}
-    cautions = [f"{words}, which flatters this estimate." for kind, words in _FLATTERING.items() if kind in kinds]
+    cautions = []
+    if any(finding.kind == "group_sites" for finding in findings):
+        cautions.append("Groups span sites, which flatters this estimate.")
     lone: set[str] = set()
     for site in sites:
         is_unlearned = np.isinf(site.logits[0])
@@ -90,8 +87,9 @@ def range_in_words(summary: Mapping[str, Any]) -> list[str]:
     """The claim, and then what it rests on."""
     if not (new := summary["new_site"]):
         return [
-            "With one site, there can be no estimate for a new site. Validation on the training site usually overstates"
-            " it, and so do the probabilities."
+            f"With {one_site_in_words(summary)}, there can be no estimate for a new site. Validation on the training"
+            " site usually overstates it, and so do the probabilities.",
+            *_copies_in_words(summary),
         ]
     count, span = len(summary["sites"]), f"{np.floor(100 * new['low']):.0f}% to {np.ceil(100 * new['high']):.0f}%"
     if is_too_wide(new):
@@ -102,7 +100,16 @@ def range_in_words(summary: Mapping[str, Any]) -> list[str]:
             f"Expect an accuracy of {span} at a new site. This should hold for {new['level']:.0%} of sites that differ"
             f" from your {count} as these differ from each other."
         )
-    return [claim, *summary["cautions"]]
+    return [claim, *_copies_in_words(summary), *summary["cautions"]]
+
+
+def _copies_in_words(summary: Mapping[str, Any]) -> list[str]:
+    if not (copies := summary.get("copies")):  # which an older fit lacks
+        return []
+    counts = text.some([f"{count:,} at {name}" for name, count in copies.items()])
+    emptied = [name for name in copies if name not in summary["sites"]] if summary["sites"] else []
+    rest = f" That leaves none to score at {text.some(emptied)}." if emptied else ""
+    return [f"Pictures that another site has too are not scored: {counts}.{rest}"]
 
 
 def choice_in_words(choice: Mapping[str, Any]) -> str:
@@ -131,7 +138,7 @@ def site_rows(summary: Mapping[str, Any]) -> list[list[str]]:
 
 
 def rehearsal_rows(rehearsal: Mapping[str, Any]) -> list[list[str]]:
-    rows = [["balanced accuracy", "as it is", "adapted", f"with {rehearsal['labels']} labels"]]
+    rows = [["balanced accuracy", "as it is", "told the shares", f"with {rehearsal['labels']} labels"]]
     for name, own in [*rehearsal["sites"].items(), ("mean", rehearsal)]:
         rows.append([name, *(f"{own[key]:.1%}" for key in ("as_it_is", "adapted", "labelled"))])
     return rows

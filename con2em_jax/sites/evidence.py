@@ -2,19 +2,20 @@
 
 import csv
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from con2em_jax.base.text import path_cell, spreadsheet_safe
 from con2em_jax.data.checks.findings import Finding
-from con2em_jax.data.pipeline.dataset import Dataset
+from con2em_jax.data.pipeline.dataset import Place
 from con2em_jax.data.pipeline.splits import Splits
 from con2em_jax.data.task import Task
+from con2em_jax.sites import copies
 from con2em_jax.sites.answers import Answers
-
-_SURE = 0.8  # the probability of another class at which a label is doubted
+from con2em_jax.sites.suspects import probably_wrong
+from con2em_jax.storage import layout
 
 
 class Disagreement(NamedTuple):
@@ -28,31 +29,56 @@ class Disagreement(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """Each sequence has an entry for each site. With one site, `answers` and `temperatures` are empty."""
+    """`rows` has an entry for each site, and `answers` and `temperatures` one for each of `scored_sites`."""
 
     splits: Splits
-    rows: Sequence[np.ndarray]  # the pictures that were used
+    rows: Sequence[np.ndarray]  # the pictures that count
     answers: Sequence[Answers]
     temperatures: Sequence[float]  # each fitted without its site
     findings: Sequence[Finding]
     suspects: Sequence[Disagreement] = ()  # the probably wrong labels
+    suspects_file: str = layout.SUSPECTS
+    copies: Sequence[int] = ()  # for each site, how many of its pictures another has too
 
-    def disagreements(self, site: int, answers: Answers, temperature: float) -> Iterator[Disagreement]:
-        """The surest first."""
-        classes, given = self.splits.classes, answers.given
-        sureness = answers.confidence(temperature)
-        for index in sorted(np.flatnonzero(given != answers.labels), key=lambda index: -sureness[index]):
+    @property
+    def scored_sites(self) -> list[int]:
+        """The numbers of the sites that have answers. It takes two sites with pictures that count to have any."""
+        return [site for site, rows in enumerate(self.rows) if len(rows)] if self.answers else []
+
+    @property
+    def scored_names(self) -> list[str]:
+        return [self.splits.dataset.domains[site] for site in self.scored_sites]
+
+    def without_copies(self, shared: Sequence[Sequence[Place]]) -> "Evidence":
+        """Leaves out the pictures of these sets, from `copies_across_sites`, and any site that has no other."""
+        if not shared:
+            return self
+        is_copy = copies.are_copies(shared, self.rows)
+        kept = [site for site in self.scored_sites if not is_copy[site].all()]
+        kept = kept if len(kept) > 1 else []
+        return self._replace(
+            rows=[rows[~mask] for rows, mask in zip(self.rows, is_copy, strict=True)],
+            answers=[Answers(*(field[~is_copy[site]] for field in self.answers[site])) for site in kept],
+            temperatures=[self.temperatures[site] for site in kept],
+            findings=[*self.findings, copies.finding_of(self.splits.dataset, shared)],
+            copies=[int(mask.sum()) for mask in is_copy],
+        )
+
+    def disagreements(self, site: int, answers: Answers, temperature: float, among: np.ndarray) -> list[Disagreement]:
+        """Those of the mask `among` a site's rows, the surest first."""
+        classes, given, sureness = self.splits.classes, answers.given, answers.confidence(temperature)
+        found = []
+        for index in sorted(np.flatnonzero(among), key=lambda index: -sureness[index]):
             label, answer = classes[answers.labels[index]], classes[given[index]]
-            yield Disagreement(site, int(self.rows[site][index]), label, answer, float(sureness[index]))
+            found.append(Disagreement(site, int(self.rows[site][index]), label, answer, float(sureness[index])))
+        return found
 
     def suspecting(self, answers: Sequence[Answers], temperatures: Sequence[float]) -> "Evidence":
-        """With the labels that these answers surely contradict, where their model knew the label's class."""
+        """With the labels that these answers, one set for each site's `rows`, give good reason to doubt."""
         found = []
-        for site, (own, temperature) in enumerate(zip(answers, temperatures, strict=True)):
-            unlearned = {self.splits.classes[label] for label in own.labels[np.isinf(own.true_logits)]}
-            found += [one for one in self.disagreements(site, own, temperature) if one.label not in unlearned]
-        sure = [one for one in found if one.probability >= _SURE]
-        return self._replace(suspects=sorted(sure, key=lambda one: -one.probability))
+        for site, is_doubted in enumerate(probably_wrong(answers, temperatures)):
+            found += self.disagreements(site, answers[site], temperatures[site], is_doubted)
+        return self._replace(suspects=sorted(found, key=lambda one: -one.probability))
 
     def suspects_csv(self) -> str:
         dataset, writer = self.splits.dataset, csv.writer(out := io.StringIO(), lineterminator="\n")
@@ -64,19 +90,5 @@ class Evidence(NamedTuple):
 
 
 def findings_of(task: Task) -> list[Finding]:
-    """Those of the data, and the near-duplicates of the first held-out site that has any in the others.
-
-    The checks of a fold read the whole data set, so no other is checked.
-    """
-    sites = _sites_with_near_duplicates_elsewhere(task.dataset)
-    of_fold = task.holding_out(min(sites)).findings() if sites else []
-    return task.findings() + [finding for finding in of_fold if finding.kind == "near_leak"]
-
-
-def _sites_with_near_duplicates_elsewhere(dataset: Dataset) -> set[int]:
-    found = set()
-    for places in dataset.lookalikes:
-        sites = {site for site, _ in places}
-        if len(sites) > 1 and len({dataset.digests[site][row] for site, row in places}) > 1:
-            found |= sites
-    return found
+    """Those of the data, but for copies across sites, which `Evidence.without_copies` deals with and reports."""
+    return [finding for finding in task.findings() if finding.kind != "duplicates"]

@@ -1,76 +1,139 @@
-"""`to_label.csv`: asking a person for labels, and reading them back."""
+"""`to_label.csv`: asking a person for labels, and reading them back.
 
+A picture is known by the digest of its pixels, since every camera numbers its files alike. A row's path only serves to
+find that digest.
+"""
+
+import contextlib
 import csv
 import io
-import itertools
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from con2em_jax.base.errors import UserError, unknown_name
 from con2em_jax.base.text import path_cell, spreadsheet_safe
 from con2em_jax.data.sources import label_files, names
+from con2em_jax.inference.model import Model
+from con2em_jax.inference.solved import Origin
+from con2em_jax.storage import models
 
+REQUEST = "to_label.csv"
 _COLUMNS = {"path": "path", "label": "label"}
+_FINGERPRINT = "fingerprint"
+_PREFIX = "id-"  # before a digest, which a spreadsheet might otherwise take for a number
 
 
-def request(paths: Sequence[str]) -> str:
-    """The CSV file, with an empty label for each path."""
+class _Row(NamedTuple):
+    place: str  # the file and the row's number, for an error
+    path: str
+    label: str
+    digest: str  # empty unless the row has its fingerprint
+    others: Mapping[str, str]  # the remaining cells, by the description of their column
+
+
+def request(paths: Sequence[str], digests: Sequence[str]) -> str:
+    """The CSV file, with an empty label for each picture."""
     writer = csv.writer(out := io.StringIO(), lineterminator="\n")
-    writer.writerows([list(_COLUMNS), *([path_cell(path), ""] for path in paths)])
+    writer.writerow([*_COLUMNS, _FINGERPRINT])
+    writer.writerows([path_cell(path), "", _PREFIX + digest] for path, digest in zip(paths, digests, strict=True))
     return out.getvalue()
 
 
-def request_files(folder: Path) -> tuple[list[Path], Path]:
-    """Those in `folder` that a person has written in, which are never replaced, and the one to write next."""
-    filled: list[Path] = []
-    for number in itertools.count(1):
-        path = folder / ("to_label.csv" if number == 1 else f"to_label_{number}.csv")
-        try:
-            if not (path.exists() and any(_filled_rows(path))):
-                break
-        except UserError:
-            pass  # it is no longer as we wrote it
-        filled.append(path)
-    return filled, path
+def path_key(path: str) -> str:
+    """The form in which paths are compared, whichever system or spreadsheet wrote them."""
+    return os.path.normpath(names.composed(path_cell(path)).replace("\\", "/"))
 
 
-def read_labels(sheets: Sequence[Path], classes: Sequence[str], paths: Sequence[str], root: Path) -> dict[int, int]:
-    """The class of each labelled one of `paths`, which lie beneath `root`. A later file corrects an earlier one.
+class LabelReader:
+    """Reads tables of labels for the site in `root`, whose pictures have these `paths` and `digests`.
 
-    A path in a file is matched by its part beneath `root`, so the folder may have moved.
+    `asked` has the digests of the pictures that were asked for at this site, by their `path_key` at that time.
     """
-    class_of = {
-        names.folded(form(name)): label for form in (spreadsheet_safe, str) for label, name in enumerate(classes)
-    }
-    row_of = {_parts(path_cell(path))[len(_parts(path_cell(str(root)))) :]: row for row, path in enumerate(paths)}
-    found: dict[int, int] = {}
-    for sheet in sheets:
-        own: dict[int, int] = {}
-        for place, path, name in _filled_rows(sheet):
-            if (label := class_of.get(names.folded(name))) is None:
-                raise UserError(f"{place}: {unknown_name('class', name, classes)} Or leave the label empty.")
-            parts = _parts(path)
-            rows = [row_of[parts[start:]] for start in range(len(parts)) if parts[start:] in row_of]
-            if not rows:
-                raise UserError(f"{place}: {path} is no readable image in {root}. Mend the path, or delete the row.")
-            if own.setdefault(rows[0], label) != label:
-                raise UserError(f"{place}: {path} has another label further up. Keep one.")
-        if not own:
-            raise UserError(f"{sheet} has no labels. Write each picture's class into the column `label`.")
-        found |= own
-    return found
+
+    def __init__(
+        self, model: Model, root: Path, paths: Sequence[str], digests: Sequence[str], asked: Mapping[str, str]
+    ) -> None:
+        self._model, self._root, self._asked, self._digests = model, root, asked, set(digests)
+        self._digest_at = dict(zip(map(path_key, paths), digests, strict=True))
+        self._class_named = {
+            names.folded(form(name)): name for form in (spreadsheet_safe, str) for name in model.classes
+        }
+
+    def read(self, sheet: Path) -> dict[str, str]:
+        """The class name for each picture's digest, or "" for one that was passed over. Empty if there is no label."""
+        rows, found = list(_rows(sheet)), dict[str, str]()
+        written_for = _written_for(sheet)
+        for row in rows:
+            if not row.label:
+                if row.digest or sheet.match("to_label*"):  # another table may well have a model's answers beside
+                    self._refuse_misplaced_label(row)
+                found.setdefault(row.digest or self._asked.get(path_key(row.path), ""), "")
+                continue
+            if (name := self._class_named.get(names.folded(row.label))) is None:
+                error = unknown_name("class", row.label, self._model.classes)
+                raise UserError(f"{row.place}: {error} Or leave the label empty.")
+            digest = self._digest_in_site(row, sheet, written_for)
+            if found.get(digest, "") not in ("", name):
+                raise UserError(f"{row.place}: {row.path}, or a copy of it, has another label further up. Keep one.")
+            found[digest] = name
+        return found if any(found.values()) else {}
+
+    def _refuse_misplaced_label(self, row: _Row) -> None:
+        for column, cell in row.others.items():
+            if names.folded(cell) in self._class_named:
+                raise UserError(f"{row.place}: {cell!r} is in {column}, and `label` is empty. Move it into `label`.")
+
+    def _digest_in_site(self, row: _Row, sheet: Path, written_for: Origin | None) -> str:
+        digest = row.digest or self._look_up(row.path, sheet, written_for)
+        if not digest:
+            raise UserError(
+                f"{row.place}: {row.path} is no readable image in {self._root}. Mend the path, or delete the row. If"
+                " the site's folder has moved, write the paths relative to it, in a file of another name."
+            )
+        if digest not in self._digests:
+            raise UserError(
+                f"{row.place}: the picture that {row.path} stands for is not in {self._root}, by its content. Give this"
+                " site's own labels, or delete the row."
+            )
+        return digest
+
+    def _look_up(self, typed: str, sheet: Path, written_for: Origin | None) -> str:
+        """The digest of the picture that a path means, wherever that picture is. Empty if there is none."""
+        # A table speaks of the pictures that it lies among, if there are any such.
+        folders, asked = [*sheet.resolve().parents, self._root, *self._root.parents, Path.cwd()], self._asked
+        if written_for and written_for.adapted:
+            folders, asked = [Path(written_for.adapted["images"])], written_for.adapted["asked"]
+        elif not sheet.match("to_label*"):
+            asked = {}  # in the user's table, a path means the file that is there now
+        for folder in folders:
+            key = path_key(str(folder / typed.replace("\\", "/")))
+            if digest := asked.get(key) or self._digest_at.get(key):
+                return digest
+            if os.path.isfile(key):  # noqa: PTH113, which unlike Path's never raises
+                with contextlib.suppress(UserError):
+                    return self._model.load(key).digest
+                break
+        return self._asked.get(path_key(typed), "")
 
 
-def _filled_rows(sheet: Path) -> Iterator[tuple[str, str, str]]:
-    """Where each is, its path, and its label."""
+def _written_for(sheet: Path) -> Origin | None:
+    """The origin of the model that asked for these labels, if the sheet still lies in its folder."""
+    with contextlib.suppress(UserError):
+        if sheet.match("to_label*") and (sheet.parent / models.INDEX).is_file():
+            return Origin.read(sheet.parent)
+    return None
+
+
+def _rows(sheet: Path) -> Iterator[_Row]:
     for table in label_files.read(sheet, _COLUMNS):
         header = [title.casefold() for title in table.header] if table.has_header else list(_COLUMNS)
         if not _COLUMNS.keys() <= set(header) or len(table.header) < 2:
             raise UserError(f"{table.name} needs the columns `path` and `label`. Name them in its first row.")
+        path, label = map(header.index, _COLUMNS)
         for number, cells in table.rows():
-            if label := cells[header.index("label")]:
-                yield f"{table.name}, row {number}", cells[header.index("path")], label
-
-
-def _parts(path: str) -> tuple[str, ...]:
-    return Path(names.composed(path).replace("\\", "/")).parts
+            others = {f"column {index + 1}": cell for index, cell in enumerate(cells) if index not in (path, label)}
+            fingerprint = cells[header.index(_FINGERPRINT)] if _FINGERPRINT in header else ""
+            digest = fingerprint.removeprefix(_PREFIX) if fingerprint.startswith(_PREFIX) else ""
+            yield _Row(f"{table.name}, row {number}", cells[path], cells[label], digest, others)

@@ -20,24 +20,27 @@ class HeldOut(NamedTuple):
     rehearsal: Rehearsal | None
 
 
-def held_out_sites(solver: Solver) -> list[HeldOut]:
-    """For each site in order, or none if there is only one."""
+def held_out_sites(solver: Solver) -> dict[int, HeldOut]:
+    """By the site's number, on its pictures that no other site has. Empty unless two sites or more have such."""
     table, found = solver.table, {}
-    folds = table.site_folds(np.ones(len(table.labels), bool))
-    for fold in console.progress(folds if len(folds) > 1 else [], "Holding out sites", unit="fold"):
-        solution = solver.solve(~fold)
-        features = np.asarray(table.encodings[solution.candidate.encoding].features)[fold]
-        labels, sites, unknown = table.labels[fold], table.sites[fold], np.asarray(solution.cells.unknown(features))
-        for site in np.unique(sites):
-            own = sites == site
+    if len(np.unique(table.sites[table.is_scored])) < 2:
+        return {}
+    folds = [fold for fold in table.site_folds(np.ones(len(table.labels), bool)) if table.is_scored[fold].any()]
+    for fold in console.progress(folds, "Holding out sites", unit="fold"):
+        solution, rows = solver.solve(~fold), np.flatnonzero(fold & table.is_scored)
+        features = np.asarray(table.encodings[solution.candidate.encoding].features)[rows]
+        labels, sites, groups = table.labels[rows], table.sites[rows], table.groups[rows]
+        unknown = np.asarray(solution.cells.unknown(features))
+        for site in np.unique(sites).tolist():
+            here = sites == site
             found[site] = HeldOut(
-                Answers(solution.head(features[own]), labels[own]),
+                Answers(solution.head(features[here]), labels[here]),
                 solution.temperature,
                 solution.candidate,
-                unknown=float(np.mean(unknown[own] > 1)),
-                rehearsal=rehearse(solution, features[own], unknown[own], labels[own]),
+                unknown=float(np.mean(unknown[here] > 1)),
+                rehearsal=rehearse(solution, features[here], unknown[here], labels[here], groups[here]),
             )
-    return [found[site] for site in sorted(found)]
+    return dict(sorted(found.items()))
 
 
 def held_out_pictures(solver: Solver, candidate: Candidate) -> list[Answers]:

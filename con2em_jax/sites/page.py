@@ -1,6 +1,5 @@
 """`report.html`: the verdict, the estimate, accuracy by class, doubtful labels, calibration and mistakes."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +16,6 @@ from con2em_jax.sites.answers import Answers
 from con2em_jax.sites.calibration import Pooled
 from con2em_jax.sites.estimate import choice_in_words, range_in_words, rehearsal_rows, site_rows
 from con2em_jax.sites.evidence import Disagreement, Evidence
-from con2em_jax.storage import layout
 
 _MISTAKES, _SUSPECTS, _SIDE, _MOST_LINES = 24, 48, 128, 10
 
@@ -32,10 +30,10 @@ def render(name: str, evidence: Evidence, summary: Mapping[str, Any]) -> str:
         claim=claim.rstrip(".") + ".",
         reasons=[measured, *reasons],
         grounds=range_in_words(summary),
-        domains=list(dataset.domains),
+        domains=evidence.scored_names,
         held_out=_held_out(evidence, summary) if evidence.answers else None,
         suspects=_with_pictures(dataset, evidence.suspects[:_SUSPECTS]),
-        suspects_file=layout.SUSPECTS,
+        suspects_file=evidence.suspects_file,
         num_suspects=len(evidence.suspects),
         choice=(choice := summary.get("choice")) and choice | {"words": choice_in_words(choice)},
         counts=count_rows(dataset),
@@ -49,7 +47,7 @@ def _held_out(evidence: Evidence, summary: Mapping[str, Any]) -> dict[str, Any]:
     with drawing.style():
         drawings = [
             _reliability(sites, temperatures, summary["calibration"]),
-            _coverage(splits.dataset.domains, sites, temperatures),
+            _coverage(evidence.scored_names, sites, temperatures),
         ]
         charts = [Chart(own.title, own.caption, own.saved("svg")) for own in drawings]
     return {
@@ -132,8 +130,8 @@ def _coverage(domains: Sequence[str], sites: Sequence[Answers], temperatures: Se
 def _mistakes(evidence: Evidence) -> list[Disagreement]:
     """Each site's surest."""
     per_site, found = max(1, _MISTAKES // len(evidence.answers)), list[Disagreement]()
-    for site, (own, temperature) in enumerate(zip(evidence.answers, evidence.temperatures, strict=True)):
-        found += itertools.islice(evidence.disagreements(site, own, temperature), per_site)
+    for site, answers, temperature in zip(evidence.scored_sites, evidence.answers, evidence.temperatures, strict=True):
+        found += evidence.disagreements(site, answers, temperature, ~answers.correct)[:per_site]
     return found if len(found) <= _MISTAKES else sorted(found, key=lambda own: -own.probability)[:_MISTAKES]
 
 

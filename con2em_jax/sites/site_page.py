@@ -6,85 +6,140 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from con2em_jax.base.text import counted
+from con2em_jax.base.text import counted, some
 from con2em_jax.inference.model import Model
-from con2em_jax.inference.predict import MANY_FOREIGN
 from con2em_jax.rendering import pages
 from con2em_jax.rendering.pages import Thumbnail
 from con2em_jax.sites import looks
 from con2em_jax.sites.adaptation import TO_LABEL, Adaptation
+from con2em_jax.sites.rehearsal import WORTH_IT
 
 _SHOWN, _SIDE = 12, 128
+_DOMINANT = 0.8  # a share of a site's answers
+_MANY_FOREIGN = 0.25  # a share of its pictures
 
 
 class Site(NamedTuple):
+    """The n pictures beneath `root`."""
+
+    root: Path
     paths: Sequence[str]
     digests: Sequence[str]
     features: np.ndarray  # [n, F]
     look: np.ndarray
 
+    @property
+    def first_rows(self) -> dict[str, int]:
+        """The row of each distinct picture, by its digest."""
+        rows: dict[str, int] = {}
+        for row, digest in enumerate(self.digests):
+            rows.setdefault(digest, row)
+        return rows
 
-def summarise(model: Model, site: Site, result: Adaptation, to_label: Path) -> dict[str, Any]:
+
+class Outcome(NamedTuple):
+    """Of one round of `adapt`."""
+
+    result: Adaptation
+    shares: Mapping[str, float] | None
+    unused_labels: int  # remembered, but their picture or their class is gone
+    to_label: np.ndarray  # rows
+    sheet: Path  # which lists those
+    rehearsal: Mapping[str, float] | None  # as in the model's `Origin`
+
+
+def summarise(model: Model, site: Site, outcome: Outcome) -> dict[str, Any]:
     def counts(answers: np.ndarray) -> dict[str, int]:
         return dict(zip(model.classes, np.bincount(answers, minlength=len(model.classes)).tolist(), strict=True))
 
+    result = outcome.result
     return {
-        "findings": list(_findings(model, site, result, to_label)),
+        "findings": [*_what_changed(outcome), *_how_it_differs(model, site, outcome), *_what_next(outcome)],
         "images": len(site.paths),
         "labels": len(result.labels),
+        "shares": outcome.shares,
         "unknown": int(np.sum(result.unknown > 1)),
         "changed": int(np.sum(result.before != result.after)),
         "answers_before": counts(result.before),
         "answers_after": counts(result.after),
-        "to_label": str(to_label),
+        "to_label": str(outcome.sheet),
     }
 
 
-def _findings(model: Model, site: Site, result: Adaptation, to_label: Path) -> Iterator[str]:
-    count, foreign = len(site.paths), int(np.sum(result.unknown > 1))
-    yield f"Adapting changed {np.sum(result.before != result.after):,} of {counted(count, 'answer')}."
-    if foreign >= MANY_FOREIGN * count:
-        yield f"{foreign:,} of the pictures look foreign to the model. Check that this is the right folder and model."
+def _what_changed(outcome: Outcome) -> Iterator[str]:
+    result = outcome.result
+    yield f"Adapting changed {np.sum(result.before != result.after):,} of {counted(len(result.after), 'answer')}."
+    if outcome.shares:
+        shares = some([f"{name} {share:.1%}" for name, share in outcome.shares.items()])
+        yield f"It took the classes' shares to be: {shares}."
+    if labels := result.labels:
+        right = sum(result.before[row] == label for row, label in labels.items())
+        yield f"It learned from {counted(len(labels), 'label')}. Before, the model got {right} of them right."
+    if not (outcome.shares or labels):
+        yield "Answers change only on evidence: labels, or how common each class is here, which `--shares` gives."
+    if outcome.unused_labels:
+        yield f"It could not use {counted(outcome.unused_labels, 'earlier label')}, whose picture or class is gone."
+
+
+def _how_it_differs(model: Model, site: Site, outcome: Outcome) -> Iterator[str]:
+    result, count = outcome.result, len(site.paths)
+    if foreign := int(np.sum(result.unknown > 1)):
+        is_many = foreign >= _MANY_FOREIGN * count
+        cure = "Check that this is the right folder and model." if is_many else "The report shows the least familiar."
+        yield f"{foreign:,} of the pictures look foreign to the model. {cure}"
     if ways := list(looks.differences(site.look, model.require_cells().looks)):
         yield f"Beside those of every training site, the pictures are: {', '.join(ways)}."
     else:
         yield "In brightness, colour and detail, the pictures are within what the training sites span."
-    if result.dominant is not None and not result.labels:
+    answers = np.bincount(result.after)
+    if answers.max() > _DOMINANT * count and not (result.labels or outcome.shares):
         yield (
-            f"The model takes most of the site for {model.classes[result.dominant]}. If that can't be right, the site's"
-            " look misleads it, and it needs labels before you use it."
+            f"The model takes most of the site for {model.classes[int(answers.argmax())]}. If that can't be right, the"
+            " site's look misleads it."
         )
     if count < TO_LABEL:
         yield "So few pictures tell little of a site. Give more, if you have them."
-    if labels := result.labels:
-        right = sum(result.before[row] == label for row, label in labels.items())
-        yield f"It learned from {counted(len(labels), 'label')}. Before, the model got {right} of them right."
-    if len(result.to_label):
-        yield (
-            f"To do better, fill in the {counted(len(result.to_label), 'label')} of {to_label}, and run this again with"
-            f" `--labels={to_label}`{' too' if labels else ''}."
-        )
 
 
-def render(root: Path, model: Model, site: Site, result: Adaptation, summary: Mapping[str, Any]) -> str:
-    before, after = ([model.classes[label] for label in own] for own in (result.before, result.after))
+def _what_next(outcome: Outcome) -> Iterator[str]:
+    if not len(outcome.to_label):
+        return
+    sheet, count = outcome.sheet, counted(len(outcome.to_label), "label")
+    how = f"fill in the {count} of {sheet}, and run this again with `--labels={sheet}`"
+    if not outcome.rehearsal:
+        yield f"No rehearsal tells what labels would bring. If the model makes mistakes here, {how}."
+        return
+    before, after = outcome.rehearsal["as_it_is"], outcome.rehearsal["labelled"]
+    rehearsed = f"In the fit's rehearsal, {TO_LABEL} labels took balanced accuracy from {before:.1%} to {after:.1%}"
+    if after < before:
+        yield f"{rehearsed}, so labelling is not advised."
+    elif after - before < WORTH_IT:
+        yield f"{rehearsed}, so expect little of them. {sheet} lists the pictures that would be asked for."
+    else:
+        yield f"{rehearsed}. To do better, {how}."
+
+
+def render(model: Model, site: Site, outcome: Outcome, summary: Mapping[str, Any]) -> str:
+    result = outcome.result
 
     def picture(row: int) -> Thumbnail:
-        return Thumbnail.of(str(Path(site.paths[row]).relative_to(root)), model.load(site.paths[row]).pixels, _SIDE)
+        path = site.paths[row]
+        return Thumbnail.of(str(Path(path).relative_to(site.root)), model.load(path).pixels, _SIDE)
 
-    known = model.require_cells().looks
+    known, classes = model.require_cells().looks, model.classes
     changed = np.random.default_rng(0).permutation(np.flatnonzero(result.before != result.after))
     return pages.render(
         "site_report.html",
-        name=root.name,
+        name=site.root.name,
         findings=summary["findings"],
-        classes=model.classes,
+        classes=classes,
         looks=[
-            [measure, f"{own:.1f}", f"{theirs.min():.1f} to {theirs.max():.1f}"]
-            for measure, own, theirs in zip(looks.MEASURES, site.look, known.T, strict=True)
+            [measure, f"{here:.1f}", f"{theirs.min():.1f} to {theirs.max():.1f}"]
+            for measure, here, theirs in zip(looks.MEASURES, site.look, known.T, strict=True)
         ],
-        answers=[[own, summary["answers_before"][own], summary["answers_after"][own]] for own in model.classes],
-        to_label=[picture(row) for row in result.to_label],
-        changed=[(picture(row), before[row], after[row]) for row in changed[:_SHOWN]],
+        answers=[[name, summary["answers_before"][name], summary["answers_after"][name]] for name in classes],
+        sheet=outcome.sheet.name,
+        to_label=[picture(row) for row in outcome.to_label],
+        changed=[(picture(row), classes[result.before[row]], classes[result.after[row]]) for row in changed[:_SHOWN]],
         strangest=[(picture(row), result.unknown[row]) for row in np.argsort(-result.unknown)[:_SHOWN]],
     )

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from con2em_jax.base import files
 from con2em_jax.base.errors import UserError
 from con2em_jax.data.checks import listing
 from con2em_jax.data.images.crops import resize
@@ -22,10 +21,11 @@ from con2em_jax.inference.network import Network
 from con2em_jax.inference.predictor import Head, with_encoder
 from con2em_jax.inference.solved import Origin, save_solved
 from con2em_jax.runtime import hardware
-from con2em_jax.sites import page, rehearsal
+from con2em_jax.sites import page, rehearsal, sheets
 from con2em_jax.sites.answers import Answers
 from con2em_jax.sites.calibration import fit_temperature
 from con2em_jax.sites.choice import Solution, Solver
+from con2em_jax.sites.copies import copies_across_sites, rows_in_table
 from con2em_jax.sites.encodings import Frozen, table_of, used_rows
 from con2em_jax.sites.estimate import estimate
 from con2em_jax.sites.evidence import Evidence, findings_of
@@ -50,17 +50,22 @@ def fit_solved(configs: Sequence[ConfigDict], folder: Path) -> dict[str, Any]:
         hardware.announce_devices()
         listing.warn_of(findings)
 
-        encoders = [Frozen.of(own) for own in configs]
-        solver = Solver(table_of(splits, encoders))
+        encoders, rows = [Frozen.of(variant) for variant in configs], used_rows(splits)
+        copies = copies_across_sites(splits.dataset, rows)
+        solver = Solver(table_of(splits, encoders).with_copies(rows_in_table(copies, rows)))
         held_out = held_out_sites(solver)
         solution = solver.solve(np.ones(len(solver.table.labels), bool))
         within = held_out_pictures(solver, solution.candidate)
 
-        answers, temperatures = [site.answers for site in held_out], [site.temperature for site in held_out]
-        evidence = Evidence(splits, used_rows(splits), answers, temperatures, findings)
-        evidence = evidence.suspecting(within, [fit_temperature(within)] * len(within))
-        by_site = dict(zip(task.domains, held_out, strict=False))
-        summary = _scores(splits, within, answers) | estimate(evidence, solution.temperature)
+        evidence = Evidence(splits, rows, [], [], findings).suspecting(within, [fit_temperature(within)] * len(within))
+        sheet = sheets.place(folder, layout.SUSPECTS, evidence.suspects_csv())
+        evidence = evidence.without_copies(copies)._replace(
+            answers=[site.answers for site in held_out.values()],
+            temperatures=[site.temperature for site in held_out.values()],
+            suspects_file=sheet.name,
+        )
+        by_site = dict(zip(evidence.scored_names, held_out.values(), strict=True))
+        summary = _scores(evidence, within) | estimate(evidence, solution.temperature)
         summary |= {
             "choice": solver.describe(solution.candidate) | {"candidates": len(solver.candidates)},
             "held_out_choice": {name: solver.describe(site.candidate) for name, site in by_site.items()},
@@ -68,13 +73,17 @@ def fit_solved(configs: Sequence[ConfigDict], folder: Path) -> dict[str, Any]:
             "rehearsal": rehearsal.summarise({name: site.rehearsal for name, site in by_site.items()}),
         }
         summary = verdict(evidence, summary) | summary
-        report = page.render(Path(config.data.root).name, evidence, summary)
 
         chosen = encoders[solution.candidate.encoding]
-        save_solved(_model(chosen, solution, splits), Origin(chosen.config, task.dataset.describe()), folder)
-        files.write_atomically(folder / layout.REPORT, report)
-        files.write_atomically(folder / layout.SUSPECTS, evidence.suspects_csv())
-        files.write_atomically(folder / layout.SUMMARY, json.dumps(summary, indent=2) + "\n")
+        source = earlier["source"] if earlier else models.mark_of(solution.head.kernel.tolist())
+        rehearsed = summary["rehearsal"] and {score: summary["rehearsal"][score] for score in models.REHEARSED}
+        beside = {
+            **sheet.contents,
+            layout.REPORT: page.render(Path(config.data.root).name, evidence, summary),
+            layout.SUMMARY: json.dumps(summary, indent=2) + "\n",
+        }
+        origin = Origin(chosen.config, task.dataset.describe(), source, rehearsed)
+        save_solved(_model(chosen, solution, splits), origin, folder, beside)
     return summary
 
 
@@ -87,10 +96,14 @@ def _check_replaceable(config: ConfigDict, task: Task, folder: Path) -> None:
         raise UserError(f"{folder} holds a model for other images, {images}. Choose a new --workdir.")
 
 
-def _scores(splits: Splits, within: Sequence[Answers], held_out: Sequence[Answers]) -> dict[str, Any]:
+def _scores(evidence: Evidence, within: Sequence[Answers]) -> dict[str, Any]:
     """The keys that a trained model's summary has, and those that `eval` adds."""
-    validation, shown = ([score(*own, len(splits.classes)) for own in sites] for sites in (within, held_out or within))
-    role = "held out" if held_out else "validation"
+    splits = evidence.splits
+    validation = [score(*answers, len(splits.classes)) for answers in within]
+    role, names, shown = "validation", splits.dataset.domains, validation
+    if evidence.answers:
+        role, names = "held out", evidence.scored_names
+        shown = [score(*answers, len(splits.classes)) for answers in evidence.answers]
     return {
         "domains": splits.dataset.domains,
         "classes": splits.classes,
@@ -99,9 +112,7 @@ def _scores(splits: Splits, within: Sequence[Answers], held_out: Sequence[Answer
         **{f"val_{metric}": float(np.mean([getattr(own, metric) for own in validation])) for metric in METRICS},
         **{f"test_{metric}": {} for metric in (*METRICS, "images")},
         "unreadable_images": len(splits.dataset.unreadable),
-        "by_domain": {
-            name: describe(own, role, splits.classes) for name, own in zip(splits.dataset.domains, shown, strict=True)
-        },
+        "by_domain": {name: describe(site, role, splits.classes) for name, site in zip(names, shown, strict=True)},
     }
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from scipy import sparse
 
 from con2em_jax.sites.heads import Examples
 
@@ -24,17 +25,36 @@ class Encoding(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """`labels`, `sites` and `groups` are whole numbers [n]. A picture on its own is a group."""
+    """`labels`, `sites` and `groups` are whole numbers [n]. A picture on its own is a group.
+
+    `is_copy` [n] marks the pictures that another site has too. They are learned from, but score no held-out site.
+    """
 
     encodings: Sequence[Encoding]
     labels: np.ndarray
     sites: np.ndarray
     groups: np.ndarray
     num_classes: int
+    is_copy: np.ndarray | None = None
 
     def take(self, rows: np.ndarray) -> "Table":
         encodings = [own._replace(features=np.asarray(own.features)[rows]) for own in self.encodings]
-        return Table(encodings, self.labels[rows], self.sites[rows], self.groups[rows], self.num_classes)
+        labels, sites, groups = self.labels[rows], self.sites[rows], self.groups[rows]
+        return Table(encodings, labels, sites, groups, self.num_classes, ~self.is_scored[rows])
+
+    def with_copies(self, copies: Sequence[Sequence[int]]) -> "Table":
+        """Marks these sets of rows as copies, and joins the groups of each, so that no fold of groups divides one."""
+        pairs = np.array([(rows[0], row) for rows in copies for row in rows], int).reshape(-1, 2)
+        links = sparse.coo_array((np.ones(len(pairs)), tuple(self.groups[pairs].T)), (self.groups.max() + 1,) * 2)
+        _, joined = sparse.csgraph.connected_components(links, directed=False)
+        return dataclasses.replace(
+            self, groups=joined[self.groups], is_copy=np.isin(np.arange(len(self.groups)), pairs)
+        )
+
+    @functools.cached_property
+    def is_scored(self) -> np.ndarray:
+        """[n]: the pictures that count while their site is held out."""
+        return np.ones(len(self.labels), bool) if self.is_copy is None else ~self.is_copy
 
     @functools.cached_property
     def cells(self) -> np.ndarray:
@@ -52,11 +72,11 @@ class Table:
             for _, features, last_width, _ in self.encodings
         ]
 
-    @functools.cached_property
-    def balanced_weights(self) -> np.ndarray:
-        """[n]: over a site's right answers, they sum to its balanced accuracy."""
-        per_picture = 1 / np.bincount(self.cells)[self.cells]
-        return per_picture / np.bincount(self.sites, per_picture)[self.sites]
+    def balanced_weights(self, among: np.ndarray) -> np.ndarray:
+        """For each picture of the mask `among`. Over a site's right answers, they sum to its balanced accuracy."""
+        cells, sites = self.cells[among], self.sites[among]
+        per_picture = 1 / np.bincount(cells)[cells]
+        return per_picture / np.bincount(sites, per_picture)[sites]
 
     def site_folds(self, among: np.ndarray) -> list[np.ndarray]:
         """Masks [n] that divide the mask `among` by sites: one each, or several where they are many."""

@@ -8,12 +8,11 @@ import numpy as np
 from con2em_jax.base.text import counted, some
 from con2em_jax.sites.answers import Answers
 from con2em_jax.sites.evidence import Evidence
-from con2em_jax.storage import layout
+from con2em_jax.sites.rehearsal import WORTH_IT
 
 GOOD = 0.9  # a balanced accuracy
 POOR_CLASS = 0.6  # a class's accuracy
 TOO_WIDE = 0.4  # a range of accuracies
-_WORTH_IT = 0.02  # a gain in balanced accuracy
 
 Summary = Mapping[str, Any]
 
@@ -31,12 +30,16 @@ def verdict(evidence: Evidence, summary: Summary) -> dict[str, Any]:
         lines.append(_against_the_commonest_class(summary))
     best, *others = _remedies(evidence, summary, fitness, classes)
     lines += [f"What would help most: {best}.", *(f"Also: {other}." for other in others[:2])]
+    if evidence.suspects:  # last, since even a good model is at times the one that is wrong
+        suspects = counted(len(evidence.suspects), "label")
+        lines.append(f"Also: check {suspects} that may be wrong, in {evidence.suspects_file}.")
     return {
         "verdict": "\n".join(lines),
         "fitness": fitness,
         "failing_sites": list(sites),
         "failing_classes": list(classes),
         "probably_wrong_labels": len(evidence.suspects),
+        "wrong_labels": evidence.suspects_file,
     }
 
 
@@ -44,9 +47,17 @@ def is_too_wide(new_site: Summary) -> bool:
     return new_site["high"] - new_site["low"] > TOO_WIDE
 
 
+def one_site_in_words(summary: Summary) -> str:
+    """Why no site could be held out."""
+    return "sites that are copies of one" if summary.get("copies") else "one site"
+
+
 def _fitness(summary: Summary, sites: Mapping[str, float], classes: Mapping[str, float]) -> tuple[str, str]:
     if not (scores := list(summary["held_out_balanced_accuracy"].values())):
-        return "unknown", "With one site, there is no telling whether this model is fit for a new one."
+        return (
+            "unknown",
+            f"With {one_site_in_words(summary)}, there is no telling whether this model is fit for a new one.",
+        )
     measured = f"Its balanced accuracy at sites that it had not seen was {np.mean(scores):.1%} on average."
     if len(sites) >= len(scores) / 10:  # as many as the range allows for
         return "unfit", f"This model is not fit for a new site as it is. {measured}"
@@ -64,7 +75,7 @@ def _failing_sites(evidence: Evidence) -> dict[str, float]:
         is_no_use = site.correct.sum() <= counts.max() and site.balanced_accuracy < GOOD
         return is_no_use or site.balanced_accuracy < (1 + chance) / 2
 
-    by_name = zip(evidence.splits.dataset.domains, evidence.answers, strict=False)
+    by_name = zip(evidence.scored_names, evidence.answers, strict=True)
     return _worst_first({name: site.balanced_accuracy for name, site in by_name if fails(site)})
 
 
@@ -92,23 +103,20 @@ def _remedies(evidence: Evidence, summary: Summary, fitness: str, classes: Mappi
     """The best first."""
     if tried := summary.get("rehearsal"):
         before, adapted, labelled = tried["as_it_is"], tried["adapted"], tried["labelled"]
-        if labelled - max(before, adapted) >= _WORTH_IT:
+        if labelled - before >= WORTH_IT:
             yield (
                 f"label the {tried['labels']} pictures that `con2em adapt` picks at the new site. Rehearsed on yours,"
-                f" that took balanced accuracy from {before:.0%} to {labelled:.0%}, and adapting without labels to"
-                f" {adapted:.0%}"
+                f" that took balanced accuracy from {before:.0%} to {labelled:.0%}"
             )
-        elif adapted - before >= _WORTH_IT:
+        if adapted - before >= WORTH_IT:
             yield (
-                "run `con2em adapt` on the new site's unlabelled pictures. Rehearsed on yours, that took balanced"
-                f" accuracy from {before:.0%} to {adapted:.0%}"
+                "give `con2em adapt` the new site's class shares with `--shares`, if you know them. Rehearsed on yours,"
+                f" that took balanced accuracy from {before:.0%} to {adapted:.0%}"
             )
     if not evidence.answers:
         yield "add a second site's pictures, and better several"
     elif is_too_wide(summary["new_site"]):
         yield "add sites, which narrows the range"
-    if evidence.suspects:
-        yield f"check {counted(len(evidence.suspects), 'label')} that may be wrong, in {layout.SUSPECTS}"
     if classes:
         yield f"add pictures of {some(list(classes))} from more sites"
     elif fitness == "fit":

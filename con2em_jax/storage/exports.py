@@ -3,13 +3,15 @@
 import contextlib
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from con2em_jax.base import files
+from con2em_jax.base import files, replacing
 from con2em_jax.base.errors import UserError
+from con2em_jax.runtime import locks
 from con2em_jax.storage.formats import Content, Format
+from con2em_jax.storage.layout import LOCK
 
 INDEX, FUNCTION, ONNX = "export.json", "model.jax", "model.onnx"
 TORCH_WEIGHTS = "model.safetensors"  # as timm or transformers name them
@@ -39,35 +41,49 @@ def _as_it_is(content: Content, folder: Path) -> Content:
     return content
 
 
-FORMAT = Format("con2em-export", (_from_version_1, _as_it_is, _as_it_is))
+def _from_version_4(content: Content, folder: Path) -> Content:
+    """Version 4 named no source, and kept nothing of a fit's rehearsal."""
+    return content | {"source": None, "rehearsal": None}
+
+
+FORMAT = Format("con2em-export", (_from_version_1, _as_it_is, _as_it_is, _from_version_4))
 
 
 def is_export(folder: Path) -> bool:
+    replacing.complete(folder)
     return (folder / INDEX).is_file()
 
 
-def earlier_files(folder: Path) -> list[str]:
-    """What a new export may replace. Raises if the folder holds anything else."""
+def earlier_index(folder: Path) -> Content | None:
+    """That of the export which a new one would replace. Raises if the folder holds other files and no export."""
     if folder.is_file():
         raise UserError(f"{folder} is a file. Choose a folder for --out.")
     if is_export(folder):
-        return [Path(name).name for name in read_index(folder)["files"]]
+        return read_index(folder)
     if found := sorted(path.name for path in folder.glob("[!.]*") if path.suffix != files.PARTIAL):
         raise UserError(f"{folder} holds files that are not an export's, such as {found[0]!r}. Choose another --out.")
-    return []
+    return None
+
+
+@contextlib.contextmanager
+def claim(folder: Path) -> Iterator[Content | None]:
+    """Creates and locks a folder that is new, or an export's. Gives that export's index."""
+    earlier_index(folder)  # so that a folder of other files gets no lock file
+    with locks.alone(folder / LOCK, f"Another process is writing {folder}. Wait for it, or choose another --out."):
+        yield earlier_index(folder)
 
 
 def write(folder: Path, about: Mapping[str, Any], contents: Mapping[str, bytes]) -> None:
-    """The index comes first, with the files' checksums, so a folder cut short is known for ours and for damaged."""
-    stale = set(earlier_files(folder)) - set(contents)
-    with files.writing_to(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        for name in stale:
-            (folder / name).unlink(missing_ok=True)
+    """Replaces the files of any earlier export, all at once."""
+    earlier = earlier_index(folder)
+    replaced = {Path(name).name for name in earlier["files"]} if earlier else set()
+    if taken := sorted(name for name in contents.keys() - replaced if (folder / name).exists()):
+        raise UserError(
+            f"{folder / taken[0]} is not the export's, and was left alone. Move it, or choose another --out."
+        )
     checksums = {name: zlib.crc32(content) for name, content in contents.items()}
-    FORMAT.write(folder / INDEX, {**about, "files": list(contents), "checksums": checksums})
-    for name, content in contents.items():
-        files.write_atomically(folder / name, content)
+    index = json.dumps(FORMAT.stamp({**about, "files": list(contents), "checksums": checksums}), indent=2) + "\n"
+    replacing.replace_files(folder, {**dict.fromkeys(replaced), **contents, INDEX: index})
 
 
 def read_index(folder: Path) -> Content:

@@ -24,7 +24,7 @@ os.chdir(SCRATCH)
 Path("photos/oslo").rename("oslo")
 random_weights.write_model(Path("weights"), MODELS["vit"])
 fit_images("photos", "fit", {"model.weights": "weights", "data.image_size": MODELS["vit"]["size"]})
-adapt("oslo", "fit", "adapted")
+adapt("oslo", "fit", "adapted", shares="even")
 export("fit", "export")
 
 paths, expected = sorted(Path("oslo").glob("*/*")), {}
