@@ -228,6 +228,10 @@ def test_one_sites_labels_never_teach_anothers_files_of_the_same_names(fitted, o
             adapt(bergen, fitted[0], tmp_path / "refused", labels=table, backbone=BACKBONE)
         assert adapt(oslo, fitted[0], tmp_path / str(index), labels=table, backbone=BACKBONE)["labels"] == 20
 
+    fill(tmp_path / "mailed.csv", edited := tmp_path / "edited.csv", path_of=lambda _: "blue/blue1.png")
+    with pytest.raises(UserError, match="and its fingerprint are different pictures"):
+        adapt(oslo, fitted[0], tmp_path / "refused", labels=edited, backbone=BACKBONE)
+
     for index, path in enumerate(sorted(oslo.glob("*/*"))):
         path.rename(oslo / f"renamed {index}.png")
     assert adapt(oslo, fitted[0], tmp_path / "new", labels=tmp_path / "mailed.csv", backbone=BACKBONE)["labels"] == 20

@@ -193,7 +193,7 @@ def test_the_rehearsal_gains_nothing_by_remembering_patients_and_skips_a_site_of
 
 
 def doubted(counts, gap, hard=()):
-    """The rows that are listed, where the classes lie `gap` deviations apart and the `hard` rows look like the other."""
+    """The rows listed, where the classes lie `gap` deviations apart and the `hard` rows look like the other."""
     labels = np.repeat([0, 1], counts)
     looks_like = np.where(np.isin(np.arange(len(labels)), hard), 1 - labels, labels)
     leanings = gap * (np.random.default_rng(0).normal(size=len(labels)) + gap * (looks_like - 0.5))

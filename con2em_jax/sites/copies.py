@@ -80,5 +80,5 @@ def _copies_among_shots(dataset: Dataset, shots: Sequence[Place]) -> Iterator[li
         at_home[piece] = np.where(is_same_site & (distances > 0), distances, np.inf).min(axis=1)
         abroad = np.where(is_same_site, np.inf, distances)
         elsewhere[piece], nearest[piece] = abroad.min(axis=1), abroad.argmin(axis=1)
-    for index in np.flatnonzero(elsewhere < _MUCH_CLOSER * np.median(at_home)):
+    for index in np.flatnonzero(elsewhere < _MUCH_CLOSER * np.median(at_home)).tolist():
         yield [shots[index], shots[nearest[index]]]

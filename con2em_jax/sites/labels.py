@@ -69,7 +69,8 @@ class LabelReader:
             if not row.label:
                 if row.digest or sheet.match("to_label*"):  # another table may well have a model's answers beside
                     self._refuse_misplaced_label(row)
-                found.setdefault(row.digest or self._asked.get(path_key(row.path), ""), "")
+                if passed_over := row.digest or self._asked.get(path_key(row.path)):
+                    found.setdefault(passed_over, "")
                 continue
             if (name := self._class_named.get(names.folded(row.label))) is None:
                 error = unknown_name("class", row.label, self._model.classes)
@@ -96,6 +97,11 @@ class LabelReader:
             raise UserError(
                 f"{row.place}: the picture that {row.path} stands for is not in {self._root}, by its content. Give this"
                 " site's own labels, or delete the row."
+            )
+        key = path_key(str(self._root / row.path))
+        if row.digest and digest not in (self._digest_at.get(key, digest), self._asked.get(key)):
+            raise UserError(
+                f"{row.place}: {row.path} and its fingerprint are different pictures. Empty the one that is wrong."
             )
         return digest
 

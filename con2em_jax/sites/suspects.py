@@ -12,7 +12,8 @@ from con2em_jax.sites.intervals import site_interval
 _SURE = 0.8  # the least probability of the other class
 _OUTLYING = 3.5  # in standard deviations, beyond the pictures that have the same label
 _TYPICAL = 0.05  # the share of the other class's own pictures that may look less like it
-_KNOWN = 0.7  # the least recall that the labelled class must be shown to have
+_KNOWN = 0.8  # the least recall that the labelled class must be shown to have
+_KNOWN_AT_SITE = 0.7  # and that it must have at the picture's site, where there are fewer pictures to show it
 _COMMONER = 3  # times as many pictures make a class common beside another
 _KNOWN_IF_RARE = 0.95  # a rare class's hard pictures look like the common one, and are the last that one can spare
 
@@ -28,7 +29,7 @@ def probably_wrong(sites: Sequence[Answers], temperatures: Sequence[float]) -> l
     logits = np.concatenate([site.logits / temperature for site, temperature in zip(sites, temperatures, strict=True)])
     pooled = Answers(logits, np.concatenate([site.labels for site in sites]))
     labels, given, counts = pooled.labels, pooled.given, np.bincount(pooled.labels, minlength=logits.shape[1])
-    is_known_at_site = np.concatenate([site.recalls[site.labels] >= _KNOWN for site in sites])
+    is_known_at_site = np.concatenate([site.recalls[site.labels] >= _KNOWN_AT_SITE for site in sites])
     is_sure = softmax(logits, axis=1).max(axis=1) >= _SURE
     is_doubted = ~pooled.correct & is_sure & is_known_at_site & np.isfinite(pooled.true_logits)
 
