@@ -1,4 +1,4 @@
-"""Measures the default recipe of `fit`, `adapt` and `--unknown`, and prints the tables of docs/fit_results.md."""
+"""Measures the default recipe of `fit`, `adapt` and `unknown`, and prints the tables of docs/fit_results.md."""
 
 import argparse
 import json
