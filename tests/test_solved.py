@@ -177,17 +177,18 @@ def test_a_new_site_is_known_and_foreign_pictures_are_not_and_have_no_say(soluti
 
 
 def test_the_rehearsal_gains_nothing_by_remembering_patients_and_skips_a_site_of_one_class(solution):
-    rng, patients = np.random.default_rng(0), np.repeat(np.arange(12), 20)
-    labels = patients % CLASSES  # of which the pictures show nothing
-    features = np.float32(rng.normal(0, 4, (12, WIDTH))[patients] + rng.normal(0, 0.1, (240, WIDTH)))
+    patients = np.repeat(np.arange(9), 20)
+    labels = patients % CLASSES  # of which the pictures show nothing: each patient has a feature to themselves
+    noise = np.random.default_rng(0).normal(0, 0.1, (len(labels), WIDTH))
+    features = np.float32(CLASS_MEANS.mean(axis=0) + 2 * np.eye(WIDTH)[CLASSES + patients] + noise)
     unknown = unknown_scores(solution, features)
     by_patient, by_picture = (
-        rehearse(solution, features, unknown, labels, groups) for groups in (patients, np.arange(240))
+        rehearse(solution, features, unknown, labels, groups) for groups in (patients, np.arange(180))
     )
     assert (
         by_patient["as_it_is"] == by_picture["as_it_is"] == Answers(solution.head(features), labels).balanced_accuracy
     )
-    assert by_patient["labelled"] + 0.2 < by_picture["labelled"]
+    assert by_patient["labelled"] < 0.5 and by_picture["labelled"] > 0.9
     assert rehearse(solution, features, unknown, labels * 0, patients) is None
     assert rehearse(solution, features, unknown, labels, patients * 0) is None
 

@@ -11,7 +11,7 @@ from con2em_jax.sites.intervals import site_interval
 
 _SURE = 0.8  # the least probability of the other class
 _OUTLYING = 3.5  # in standard deviations, beyond the pictures that have the same label
-_TYPICAL = 0.05  # the share of the other class's own pictures that may look less like it
+_TYPICAL = 0.05  # the share of the other class's recognised pictures that may look less like it
 _KNOWN = 0.8  # the least recall that the labelled class must be shown to have
 _KNOWN_AT_SITE = 0.7  # and that it must have at the picture's site, where there are fewer pictures to show it
 _COMMONER = 3  # times as many pictures make a class common beside another
@@ -50,7 +50,7 @@ def _least_leaning(answers: Answers, label: int, other: int) -> float:
     is_usable = np.isfinite(answers.logits[:, [label, other]]).all(axis=1)
     logits, labels = answers.logits[is_usable], answers.labels[is_usable]
     leanings = logits[:, other] - logits[:, label]
-    of_label, of_other = leanings[labels == label], leanings[labels == other]
+    of_label, of_other = leanings[labels == label], leanings[(labels == other) & (leanings > 0)]
     if not len(of_other):  # nothing shows what that class looks like to the model
         return np.inf
     unlike_label = np.median(of_label) + _OUTLYING * median_abs_deviation(of_label, scale="normal")
