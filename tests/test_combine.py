@@ -24,7 +24,7 @@ from con2em_jax.features.extraction import Extractor
 from con2em_jax.inference import export as exporting
 from con2em_jax.inference.predictor import encoder_variables
 from con2em_jax.reports.document import Report
-from con2em_jax.storage import plans, spares
+from con2em_jax.storage import plans
 from con2em_jax.storage.identity import Identity
 from con2em_jax.storage.workdir import Workdir
 from con2em_jax.sweeps.definition import load_sweep
@@ -81,13 +81,6 @@ def used(folder, way):
 def logits(workdir, paths):
     model = restore(workdir)
     return model.logits(list(map(model.load, paths)))
-
-
-def amend(run, change):
-    content = json.loads((run / "config.json").read_text())
-    change(content)
-    spares.release(run, ["config.json"])
-    (run / "config.json").write_text(json.dumps(content))
 
 
 def test_the_probe_is_logistic_regression_on_the_sources_in_parts_whatever_the_seed(swept):
@@ -203,10 +196,10 @@ SPOILERS = {
     "diverged": lambda run: Workdir(run).mark_diverged("It blew up."),
     "dropped": lambda run: Workdir(run).cut_down("records"),
     "damaged": lambda run: next(run.glob("checkpoints/*/predictor/_METADATA")).write_text(""),
-    "kind": lambda run: amend(run, lambda content: content["classes"].reverse()),
-    "start": lambda run: amend(run, lambda content: content["config"]["model"].update(head="random")),
-    "variant": lambda run: amend(run, lambda content: content["config"]["method"].update(mixup=False)),
-    "seen": lambda run: amend(run, lambda content: content["config"]["train"].update(on_all=True)),
+    "kind": lambda run: toys.amend_identity(run, lambda content: content["classes"].reverse()),
+    "start": lambda run: toys.amend_identity(run, lambda content: content["config"]["model"].update(head="random")),
+    "variant": lambda run: toys.amend_identity(run, lambda content: content["config"]["method"].update(mixup=False)),
+    "seen": lambda run: toys.amend_identity(run, lambda content: content["config"]["train"].update(on_all=True)),
 }
 
 
@@ -221,7 +214,7 @@ def test_a_run_that_cannot_be_averaged_is_left_out_and_named(bare, reason):
 
 def test_runs_from_other_first_weights_make_an_ensemble_and_no_average(bare):
     for index, job in enumerate(JOBS):
-        amend(bare / job, lambda content, index=index: content["weights"].update(sha256=str(index)))
+        toys.amend_identity(bare / job, lambda content, index=index: content["weights"].update(sha256=str(index)))
     with pytest.raises(UserError, match=r"(?s)Nothing could be combined.*\(2, such as.*began with other weights"):
         _dispatch(["combine", str(bare), "--ways=diwa"])
     combine(bare, ["ensemble"], {})

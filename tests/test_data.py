@@ -16,6 +16,7 @@ import pytest
 
 from con2em_jax import UserError
 from con2em_jax.data.images.crops import Cropper
+from con2em_jax.data.images.decoding import decode
 from con2em_jax.data.pipeline.batches import read_ahead
 from con2em_jax.data.pipeline.splits import split, split_rows, split_seed
 from con2em_jax.data.sources.catalog import find_targets
@@ -86,7 +87,7 @@ def test_the_held_out_share_is_a_setting(settings, held_out, photos, tmp_path):
         assert [len(part.rows) for part in splits.train + splits.test] == [21 - held_out] * 3
 
 
-def test_preparing_keeps_order_and_bytes_without_tensorflow_or_the_network(root, tmp_path, monkeypatch):
+def test_preparing_keeps_order_and_pixels_without_tensorflow_or_the_network(root, tmp_path, monkeypatch):
     attempts = []
     monkeypatch.setattr(socket, "getaddrinfo", lambda *args, **kwargs: attempts.append(args) or [])
     monkeypatch.setattr(socket.socket, "connect", lambda self, address: attempts.append(address))
@@ -95,7 +96,8 @@ def test_preparing_keeps_order_and_bytes_without_tensorflow_or_the_network(root,
         assert names == sorted(names)
         assert [dataset.classes[label] for label in labels] == [name.split("/")[1] for name in names]
         assert [record["label"] for record in source] == labels
-        assert [record["image"] for record in source] == [(root / name).read_bytes() for name in names]
+        for record, name in zip(source, names, strict=True):
+            np.testing.assert_array_equal(decode(record["image"]), decode((root / name).read_bytes()))
     assert not attempts
     assert "tensorflow" not in sys.modules
     assert sys.modules["tensorflow_datasets.core.utils.gcs_utils"]._is_gcs_disabled

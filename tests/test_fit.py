@@ -136,12 +136,22 @@ def test_later_folds_compile_nothing_and_read_no_features(tmp_path, monkeypatch,
     assert len(reads) == 1
 
 
-def test_near_duplicates_in_two_later_sites_are_a_caution(root, tmp_path):
+def test_near_duplicates_in_two_later_sites_are_not_scored(root, tmp_path):
     smooth = Image.fromarray(np.random.default_rng(1).integers(0, 255, (6, 6, 3), np.uint8)).resize((96, 96))
     smooth.save(root / "north/red/same.png")
     smooth.save(root / "south/red/same.jpg", quality=90)
-    cautions = fit(quick(root, **{"train.steps": 2}), tmp_path / "run")["cautions"]
-    assert cautions == ["Near-duplicates are in several sites, which flatters this estimate."]
+    summary = fit(quick(root, **{"train.steps": 2}), tmp_path / "run")
+    assert summary["copies"] == {"north": 1, "south": 1}
+    assert [site["images"] for site in summary["sites"].values()] == [21, 21, 21]
+
+
+def test_notes_in_the_wrong_labels_of_a_trained_fit_outlive_a_new_estimate(fitted, sites, tmp_path):
+    workdir = shutil.copytree(fitted[0], tmp_path / "run")
+    notes = (workdir / "wrong_labels.csv").read_text() + "Ask Ada.\n"
+    (workdir / "wrong_labels.csv").write_text(notes)
+    (workdir / "report.html").unlink()
+    fit(quick(sites, **GROUPED), workdir)
+    assert (workdir / "wrong_labels.csv").read_text() == notes and (workdir / "report.html").exists()
 
 
 def test_finetuning_trains_the_encoder_and_learns(photos, tmp_path):

@@ -66,6 +66,6 @@ def test_a_method_that_needs_images_refuses_frozen_features(method, photos, tmp_
 
 
 def test_a_method_or_an_average_with_nothing_to_do_gets_a_warning(photos, capsys):
-    warn_of_idleness(toys.config(photos, FROZEN | {"train.average_start": 9}, "coral"), 2)
+    warn_of_idleness(toys.config(photos, FROZEN | {"train.average": "ema", "train.average_start": 9}, "coral"), 2)
     said = capsys.readouterr().err
     assert "no more than ERM" in said and "before its average begins" in said

@@ -110,15 +110,17 @@ def test_a_new_site_is_scored_with_classes_matched_by_name(finished, photos, tmp
     (site / "green/bad.png").touch()
 
     found, model = evaluate(finished, data=site), restore(finished)
-    files = [file for file in site.glob("*/*") if file.name != "bad.png"]
+    files = [file for file in site.glob("*/*") if file.name not in ("bad.png", "old.png")]
     guesses = [model.classes[index] for index in model.probabilities(files).argmax(axis=1)]
     right = [guess == file.parent.name.lower() for guess, file in zip(guesses, files, strict=True)]
-    assert (found["test_accuracy"], found["test_images"]) == ({"west": np.mean(right)}, {"west": 17})
+    assert (found["test_accuracy"], found["test_images"]) == ({"west": np.mean(right)}, {"west": 16})
     assert 0.5 < np.mean(right) < 1
     assert found["by_domain"]["west"]["by_class"]["amber"].items() >= {"images": 1, "recall": 0}.items()
     assert found["val_accuracy"] == json.loads((finished / "summary.json").read_text())["val_accuracy"]
     said = capsys.readouterr().err
-    assert all(words in said for words in ("bad.png: empty", "too (1):\n  west/green/old.png", "(1):\n  amber"))
+    assert all(
+        words in said for words in ("bad.png: empty", "shot or group (1):\n  west/green/old.png", "(1):\n  amber")
+    )
 
     shutil.copytree(site, tmp_path / "sites/west")
     shutil.copytree(site, tmp_path / "wrapped/west/images")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from con2em_jax import UserError, default_config, evaluate, export, load_config, restore, set_method, train
+from con2em_jax import UserError, default_config, evaluate, export, fit_images, load_config, restore, set_method, train
 from con2em_jax.storage import records
 from con2em_jax.training.configure import validate
 from tests import mirror, toys
@@ -153,6 +153,29 @@ def test_a_thermal_picture_keeps_its_level_in_training_prediction_and_an_export(
     new = sorted(write(tmp_path / "new", draw, ["cold", "warm"], 1, ["oslo"], ".tif").rglob("*.tif"))
     for model in (restore(workdir, backbone=BACKBONE), restore(export(workdir, backbone=BACKBONE))):
         assert model.probabilities(new).argmax(axis=1).tolist() == [0, 1]
+
+
+def test_a_fit_keeps_the_level_too_and_refuses_a_changed_encoder_or_index(tmp_path):
+    def draw(label, site, rng):
+        return tiff(rng.normal({"cold": 28_000, "warm": 32_000}[label], 100, (8, 8)).astype(np.uint16))
+
+    file, fit = tmp_path / "net.py", tmp_path / "fit"
+    shutil.copy(BACKBONE, file)
+    settings = {"model.backbone": str(file), "model.weights": "none", "data.image_size": 8}
+    summary = fit_images(write(tmp_path / "sites", draw, ["cold", "warm"], suffix=".tif"), fit, settings)
+    assert summary["held_out_accuracy"] == {"north": 1, "south": 1}
+    new = sorted(write(tmp_path / "new", draw, ["cold", "warm"], 1, ["oslo"], ".tif").rglob("*.tif"))
+    file.write_text(file.read_text() + "UNUSED = 1\n")
+    assert restore(fit, backbone=file).probabilities(new).argmax(axis=1).tolist() == [0, 1]
+
+    exported = export(fit, backbone=file)
+    file.write_text(file.read_text().replace("relu", "tanh"))
+    with pytest.raises(UserError, match="gives other features"):
+        restore(fit, backbone=file)
+    for index in (fit / "model.json", exported / "export.json"):
+        index.write_text(index.read_text().replace('"cold"', '"bold"'))
+        with pytest.raises(UserError, match="differs from its checksum"):
+            restore(index.parent, backbone=BACKBONE)
 
 
 def shown(root, *files):

@@ -244,7 +244,7 @@ def test_a_run_and_its_export_keep_their_reading(run, tmp_path):
     assert restore(tmp_path / "export").reading == Reading(Convention.VIEWER, 384, (-160, 240))
 
     index = json.loads((tmp_path / "export/export.json").read_text())
-    del index["reading"], index["pixel_range"]
+    del index["reading"], index["pixel_range"], index["checksum"]
     index |= {"format_version": 1, "crc32": index.pop("checksums")["model.jax"]}
     (tmp_path / "export/export.json").write_text(json.dumps(index))
     assert restore(tmp_path / "export").reading == Reading(Convention.RELEASE_0_1, 384)

@@ -49,7 +49,7 @@ def test_the_work_directory_has_the_documented_files(finished):
     assert (summary["domains"], summary["classes"]) == (["east", "north", "south"], ["blue", "green", "red"])
     assert summary["test_images"] == {"south": 17}
     assert Checkpoints(finished).steps() == sorted({summary["selected_step"], 12})
-    assert (finished / "done").read_bytes() == b""
+    assert json.loads((finished / "done").read_text()).keys() >= {"results.jsonl", "summary.json"}
 
 
 def test_tensorboard_events_agree_with_the_records(finished):

@@ -160,7 +160,7 @@ def test_adapt_asks_for_labels_learns_from_them_and_never_overwrites_them(fitted
     np.testing.assert_allclose(restore(export(out, backbone=BACKBONE)).probabilities(paths), after, atol=1e-5)
     answers = after.argmax(axis=1) == np.repeat([0, 1, 2], 14)
     assert evaluate(out, data=moved, backbone=BACKBONE)["test_accuracy"] == {"moved": pytest.approx(answers.mean())}
-    assert "given the labels of 20 of these" in capsys.readouterr().err
+    assert "Left out of the scores, since the model learns from the same shot or group (20)" in capsys.readouterr().err
 
 
 def fill(sheet, saved=None, columns=None, path_of=str):

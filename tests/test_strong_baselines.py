@@ -160,7 +160,7 @@ def test_a_method_is_handed_two_views_the_first_weights_and_the_sizes(photos, tm
     assert all(record["unlike"] > 0 and record["colours_apart"] < 1 for record in written)
 
     assert [sorted(part.rows) for part in drawn] == [list(range(21))] * 2 and summary["selected_step"] == 3
-    assert "Nosy trained on the validation images too" in Report.of(tmp_path).as_json()
+    assert "Nosy (on all images) trained on the validation images too" in Report.of(tmp_path).as_json()
     said = capsys.readouterr().err
     assert "their figures estimate nothing" in said
     assert said.count("differs from device to device") == 1  # for the mean of this device's images

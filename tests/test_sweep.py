@@ -23,7 +23,7 @@ from con2em_jax.sweeps.plan import plan
 from con2em_jax.sweeps.sweep import Sweep
 from tests import toys
 
-RATES = (1e-6, 0.1, 1e30)  # the first learns nothing, and the last diverges
+RATES = (1e-6, 0.1, 1e38)  # the first learns nothing, and the last diverges
 SEARCH = {"methods": "erm", "grid": {"train.learning_rate": RATES}, "trials": 2, "protocol": "budget", "keep": "model"}
 CRASH = """
 import os
@@ -67,7 +67,7 @@ def test_a_failed_job_is_named_with_its_log_and_stops_no_other(swept):
         "trial0-draw00": "failed",
         "trial0-draw00-learning_rate=1e-06": "done",
         "trial0-draw00-learning_rate=0.1": "done",
-        "trial0-draw00-learning_rate=1e+30": "diverged",
+        "trial0-draw00-learning_rate=1e+38": "diverged",
         "trial1-draw00-learning_rate=0.1": "done",  # only the winner is repeated
     }
     report = Report.of(folder)

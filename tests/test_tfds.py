@@ -7,6 +7,7 @@ import tarfile
 import pytest
 
 from con2em_jax import UserError, evaluate, train
+from con2em_jax.data.images.decoding import decode, digest
 from tests import stand_ins, toys
 
 
@@ -21,9 +22,10 @@ def tfrecords(tmp_path):
 def test_every_format_gives_each_image_its_own_label_and_site(file_format, tfrecords, tmp_path):
     folder, examples = stand_ins.write_tfds(tmp_path / "other", file_format)
     dataset = toys.prepared(folder)
+    examples = {digest(decode(image)): example for image, example in examples.items()}
     assert dataset.sizes == {"Lagos": 16, "Oslo": 16, "São Paulo": 15}  # one has no label
     for domain, row in dataset.places:
-        example = examples.pop(dataset.records[domain][row]["image"])
+        example = examples.pop(dataset.digests[domain][row])
         assert dataset.domains[domain] == example["hospital"]
         assert dataset.classes[dataset.labels[domain][row]] == ["well", "ill"][example["finding"]]
 
@@ -33,7 +35,7 @@ def test_every_format_gives_each_image_its_own_label_and_site(file_format, tfrec
 
 
 def test_any_feature_can_be_the_site_or_the_group(tfrecords):
-    dataset = toys.prepared(tfrecords, columns="site=meta/scanner,group=hospital")
+    dataset = toys.prepared(tfrecords, columns="site=meta/scanner,group=hospital,split=")
     assert (dataset.domains, set(dataset.groups[0])) == (["0", "1", "2", "3"], {"lagos", "oslo", "são paulo"})
     assert toys.prepared(tfrecords, columns="site=split").sizes == {"test": 11, "train": 36}
 

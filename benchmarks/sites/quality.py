@@ -9,12 +9,13 @@ import numpy as np
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.sites import adapting
+from con2em_jax.data.pipeline.copies import copies_across_sites
 from con2em_jax.data.pipeline.splits import Splits
 from con2em_jax.data.task import Task
 from con2em_jax.sites import heads
 from con2em_jax.sites.answers import Answers
 from con2em_jax.sites.choice import Candidate, Solver, cells_of
-from con2em_jax.sites.copies import copies_across_sites, rows_in_table
+from con2em_jax.sites.copies import rows_in_table
 from con2em_jax.sites.encodings import Frozen, table_of, used_rows
 from con2em_jax.sites.fit import DEFAULT_ENCODER, solved_config
 from con2em_jax.sites.rehearsal import rehearse

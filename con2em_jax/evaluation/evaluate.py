@@ -15,7 +15,7 @@ from con2em_jax.data.checks.findings import check_new_sites, left_out
 from con2em_jax.data.checks.listing import introduce, warn_of
 from con2em_jax.data.images.reading import stored_side
 from con2em_jax.data.pipeline.prepare import Cache
-from con2em_jax.data.pipeline.splits import Part, Splits, unsplit, without_seen
+from con2em_jax.data.pipeline.splits import Part, Splits, learned_digests, unsplit, without_seen
 from con2em_jax.data.sources.locate import find_sites
 from con2em_jax.data.sources.options import Options, parse_columns, parse_layout
 from con2em_jax.data.task import Task
@@ -141,26 +141,21 @@ def _new_sites(model: Model, identity: Identity | Origin, path: PathLike, option
     side = model.reading.shrink_side or stored_side(model.network.image_size)
     reading = dataclasses.replace(model.reading.for_new_pictures(), shrink_side=side)
     sites = unsplit(dataclasses.replace(Cache.of(data), reading=reading).prepare(collection), model.classes)
+    seen = _learned_in_training(identity)
     if isinstance(identity, Origin) and identity.adapted:
-        digests = {digest for own in sites.dataset.digests for digest in own}
-        if taught := digests.intersection(identity.adapted["labelled"]):
-            console.warn(f"the model was given the labels of {len(taught):,} of these pictures, which flatters it.")
-    run = _training_splits(identity)
-    if run is None:
-        console.note("The run's data is not at hand, so the new images are not checked for copies of it.")
-    else:
-        sites = without_seen(sites, run)
-    warn_of(check_new_sites(sites, run) + left_out(collection.account))
+        seen.update(identity.adapted["labelled"])
+    sites = without_seen(sites, seen)
+    warn_of(check_new_sites(sites, seen) + left_out(collection.account))
     return sites
 
 
-def _training_splits(identity: Identity | Origin) -> Splits | None:
-    """From the cache. A user's own files are read again if it has lost them."""
-    if not identity.data:
-        return None
+def _learned_in_training(identity: Identity | Origin) -> set[str]:
+    """The pictures' digests, from the cache. A user's own files are read again if it has lost them."""
     stored = identity.config.data, identity.config.trial, identity.data
-    task = Task.cached(*stored)
-    if task is None and identity.config.data.name in OWN_DATA:
+    task = Task.cached(*stored) if identity.data else None
+    if task is None and identity.data and identity.config.data.name in OWN_DATA:
         with contextlib.suppress(UserError):  # they have moved or changed
             task = Task.find_again(*stored)
-    return task.splits if task else None
+    if task is None:
+        console.note("The run's data is not at hand, so the new images are not checked for copies of it.")
+    return learned_digests(task.splits) if task else set()

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from con2em_jax.data.pipeline.batches import evaluation_batch, read_ahead
+from con2em_jax.data.pipeline.bursts import is_named
 from con2em_jax.data.pipeline.pictures import Pictures
-from con2em_jax.data.pipeline.repeats import is_named
 from con2em_jax.data.pipeline.splits import Part, Splits
 from con2em_jax.inference.predictor import PADDING, Predictor
 from con2em_jax.runtime import console

@@ -54,7 +54,7 @@ class Extractor:
             if (folder / certificate).exists():
                 return FeatureStore(folder, label)
 
-        probed = np.nan_to_num(self._run(probe.pictures(encoder.preprocessing.size))).astype("<f4")
+        probed = self.probed
         agreeing = probe.find(stem, probed, is_bfloat16=bool(encoder.family) and encoder.module.dtype == "bfloat16")
         store = FeatureStore(agreeing or probe.new_folder(stem, probed), label)
         if not agreeing:  # a store keeps its first probe, so that small changes can't add up
@@ -62,6 +62,11 @@ class Extractor:
         if encoder.family:
             store.keep_file(certificate, b"")
         return store
+
+    @functools.cached_property
+    def probed(self) -> np.ndarray:
+        """The features [4, F] of the probe's pictures."""
+        return np.nan_to_num(self._run(probe.pictures(self.encoder.preprocessing.size))).astype("<f4")
 
     def features(
         self, digests: Sequence[str], load: Callable[[int], np.ndarray], workers: int = 1, quiet: bool = False

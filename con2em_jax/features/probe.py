@@ -43,14 +43,16 @@ def find(stem: Path, probed: np.ndarray, is_bfloat16: bool) -> Path | None:
     for folder in folders_of(stem):
         with contextlib.suppress(OSError, ValueError):  # its probe is missing or damaged
             stored = np.frombuffer((folder / PROBE).read_bytes(), "<f4").reshape(probed.shape)
-            if _agree(stored, probed, _BFLOAT16_TOLERANCE if is_bfloat16 else _TOLERANCE):
+            if agree(stored, probed, is_bfloat16):
                 return folder
     return None
 
 
-def _agree(stored: np.ndarray, probed: np.ndarray, tolerance: float) -> bool:
+def agree(stored: np.ndarray, probed: np.ndarray, is_bfloat16: bool = False) -> bool:
     """Each feature is judged by its own spread, so that a large or a constant one hides no change in the others."""
-    spread = probed.std(axis=0)
+    if stored.shape != probed.shape:
+        return False
+    spread, tolerance = probed.std(axis=0), _BFLOAT16_TOLERANCE if is_bfloat16 else _TOLERANCE
     allowed = tolerance * (spread + np.median(spread))  # the median is for the features that hardly move
     return bool(np.allclose(stored, probed, rtol=1e-5, atol=allowed))
 

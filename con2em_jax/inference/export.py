@@ -112,6 +112,7 @@ def write_export(
         "shrink_side": model.reading.shrink_side,
         "reading": model.reading.rule,
         "pixel_range": model.reading.pixel_range,
+        "scales": model.reading.scales,
         "test_batch": head.test_batch,
         "temperature": model.temperature,
         "network": None,

@@ -36,7 +36,7 @@ def load_export(folder: Path, step: int | None = None) -> Model:
 
 def _reading(index: Content) -> Reading:
     pixel_range = index["pixel_range"] and tuple(index["pixel_range"])
-    return Reading(Convention(index["reading"]), index["shrink_side"], pixel_range).with_scales(index.get("scales", ()))
+    return Reading(Convention(index["reading"]), index["shrink_side"], pixel_range).with_scales(index["scales"])
 
 
 def _cells(folder: Path, index: Content) -> Cells | None:

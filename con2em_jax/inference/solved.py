@@ -19,12 +19,14 @@ from con2em_jax.data.images.reading import Convention, Reading
 from con2em_jax.data.settings import cache_folder
 from con2em_jax.encoders.catalog import find_encoder, from_json
 from con2em_jax.encoders.naming import FLAX, Tensors
+from con2em_jax.features import probe
 from con2em_jax.inference.cells import Cells
 from con2em_jax.inference.model import Model
-from con2em_jax.inference.network import Network, Picture
+from con2em_jax.inference.network import Network
 from con2em_jax.inference.predictor import Head, encoder_variables, with_encoder
 from con2em_jax.runtime import console
 from con2em_jax.storage import code, models
+from con2em_jax.storage.formats import Content
 
 
 class Adapted(NamedTuple):
@@ -71,7 +73,7 @@ def save_solved(model: Model, origin: Origin, folder: Path, beside: Contents, un
     about = {
         "classes": model.classes,
         "temperature": model.temperature,
-        "reading": dataclasses.asdict(model.reading),
+        "reading": {key: getattr(model.reading, key) for key in ("rule", "shrink_side", "pixel_range", "scales")},
         "encoder": network.encoder.as_json(),
         "encoder_code": _code_hash(network.encoder.name),
         **origin._replace(config=origin.config.to_dict())._asdict(),
@@ -80,6 +82,9 @@ def save_solved(model: Model, origin: Origin, folder: Path, beside: Contents, un
         models.ENCODER: saved(FLAX.tensors(encoder_variables(network.variables))),
         models.HEAD: saved(network.variables["params"]["head"] | model.cells._asdict()),
     }
+    if user_code.is_file(network.encoder.name):
+        assert network.extractor
+        contents[models.PROBE] = saved({"features": network.extractor.probed})
     if unadapted:
         contents[models.UNADAPTED] = saved(unadapted)
     models.write(folder, about, contents, beside)
@@ -117,12 +122,25 @@ def load_solved(
     except (LookupError, TypeError, ValueError) as error:
         raise models.damaged(folder / models.INDEX, error) from error
 
-    if user_code.is_file(name) and _code_hash(name) != index["encoder_code"]:
-        console.warn(f"the code of {name} has changed since this model was made.")
-        with user_code.blaming(Path(name)):  # a file that doesn't fit the weights fails here
-            blank = Picture(np.zeros((network.image_size, network.image_size, 3), np.uint8), "")
-            dataclasses.replace(network, cache=None).logits([blank])
+    if user_code.is_file(name):
+        _check_encoder(folder, index, network)
     return model
+
+
+def _check_encoder(folder: Path, index: Content, network: Network) -> None:
+    """Raises unless the user's file still does what it did when the head was solved, whatever it imports."""
+    name = network.encoder.name
+    assert network.extractor
+    with user_code.blaming(Path(name)):  # a file that doesn't fit the weights fails here
+        probed = network.extractor.probed
+    if models.PROBE not in index["checksums"]:  # format version 1 can only compare the code, and any edit changes that
+        if _code_hash(name) != index["encoder_code"]:
+            console.warn(f"the code of {name} has changed since this model was made.")
+    elif not probe.agree(safetensors.numpy.load(models.read_file(folder, index, models.PROBE))["features"], probed):
+        raise UserError(
+            f"{name}, or something that it imports, gives other features than when {folder} was made. Change it back,"
+            " or fit again."
+        )
 
 
 def saved(tensors: Tensors) -> bytes:
@@ -130,8 +148,8 @@ def saved(tensors: Tensors) -> bytes:
     return safetensors.numpy.save(in_order, metadata={"format": "pt"})
 
 
-def _reading(rule: str, shrink_side: int, pixel_range: Any) -> Reading:
-    return Reading(Convention(rule), shrink_side, pixel_range and tuple(pixel_range))
+def _reading(rule: str, shrink_side: int, pixel_range: Any, scales: Any) -> Reading:
+    return Reading(Convention(rule), shrink_side, pixel_range and tuple(pixel_range)).with_scales(scales)
 
 
 def _code_hash(backbone: str) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from con2em_jax.data.pipeline.dataset import Place
-from con2em_jax.data.pipeline.splits import Splits
+from con2em_jax.data.pipeline.splits import Splits, places_of
 from con2em_jax.data.settings import cache_folder
 from con2em_jax.encoders.catalog import encoder_of
 from con2em_jax.encoders.description import Encoder
@@ -70,7 +70,9 @@ class Frozen(NamedTuple):
 
 def used_rows(splits: Splits) -> list[np.ndarray]:
     """Each site's. A given split's test pictures stay unused."""
-    return [np.union1d(own.rows, other.rows) for own, other in zip(splits.train, splits.validation, strict=True)]
+    used = places_of(splits.train + splits.validation).union(splits.unscored)
+    sizes = enumerate(splits.dataset.sizes.values())
+    return [np.array([row for row in range(size) if (site, row) in used]) for site, size in sizes]
 
 
 def table_of(splits: Splits, encoders: Sequence[Frozen]) -> Table:

@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 from con2em_jax.base.errors import UserError
 from con2em_jax.data.checks import listing
 from con2em_jax.data.images.crops import resize
+from con2em_jax.data.pipeline.copies import copies_across_sites
 from con2em_jax.data.pipeline.splits import Splits
 from con2em_jax.data.settings import cache_folder, reading_of
 from con2em_jax.data.task import Task
@@ -25,7 +26,7 @@ from con2em_jax.sites import page, rehearsal, sheets
 from con2em_jax.sites.answers import Answers
 from con2em_jax.sites.calibration import fit_temperature
 from con2em_jax.sites.choice import Solution, Solver
-from con2em_jax.sites.copies import copies_across_sites, rows_in_table
+from con2em_jax.sites.copies import rows_in_table
 from con2em_jax.sites.encodings import Frozen, table_of, used_rows
 from con2em_jax.sites.estimate import estimate
 from con2em_jax.sites.evidence import Evidence, findings_of
@@ -34,7 +35,7 @@ from con2em_jax.sites.nested import held_out_pictures, held_out_sites
 from con2em_jax.sites.verdict import verdict
 from con2em_jax.storage import layout, models
 
-_OF_THE_TRAINERS_SPLIT = ("no_training_images", "no_validation_images", "tiny_sites")  # findings
+_OF_THE_TRAINERS_SPLIT = ("no_training_images", "no_validation_images", "tiny_sites", "unscored")  # findings
 _LOOKED_AT = 300  # pictures, over all sites
 
 
@@ -126,4 +127,5 @@ def _model(frozen: Frozen, solution: Solution, splits: Splits) -> Model:
     variables = with_encoder({"params": {"head": solution.head._asdict()}}, frozen.variables)
     network = Network(frozen.encoder, Head(), variables, cache_folder(config.data.cache_dir), config.train.microbatch)
     cells = solution.cells._replace(looks=np.array(looks))
-    return Model(splits.classes, 0, network, solution.temperature, reading_of(config.data), cells)
+    reading = reading_of(config.data, splits.dataset.describe())
+    return Model(splits.classes, 0, network, solution.temperature, reading, cells)

@@ -10,12 +10,14 @@ from ml_collections import ConfigDict
 
 from con2em_jax.base import files
 from con2em_jax.base.errors import UserError
+from con2em_jax.base.replacing import replace_files
 from con2em_jax.base.text import printable
+from con2em_jax.data.pipeline.copies import copies_across_sites
 from con2em_jax.data.sources.locate import is_one_site
 from con2em_jax.data.task import Task
 from con2em_jax.encoders.catalog import description_for, encoder_of
 from con2em_jax.runtime import console, determinism, hardware
-from con2em_jax.sites import page
+from con2em_jax.sites import page, sheets
 from con2em_jax.sites.calibration import fair_temperatures
 from con2em_jax.sites.estimate import estimate
 from con2em_jax.sites.evidence import Evidence, findings_of
@@ -37,7 +39,7 @@ def fit(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
     The model's probabilities are calibrated on the held-out domains, and `report.html` shows the evidence.
     """
     config = started(config)
-    home = Workdir(files.local(workdir), beside=(layout.FOLDS, layout.ESTIMATE, layout.REPORT, layout.SUSPECTS))
+    home = Workdir(files.local(workdir), beside=(layout.FOLDS, layout.ESTIMATE, layout.REPORT, "wrong_labels*.csv"))
     home.mend()
     config.update_from_flattened_dict(earlier_defaults(config, stored_config(home.path)))
     config.model.description = description_for(config.model, stored_config(home.path))
@@ -123,14 +125,16 @@ def _estimate(config: ConfigDict, task: Task, home: Workdir, inputs: Inputs) -> 
         home.check_claim()
     rows, temperatures = [np.arange(size) for size in task.dataset.sizes.values()], fair_temperatures(sites)
     evidence = Evidence(task.splits, rows, sites, temperatures, findings).suspecting(sites, temperatures)
+    evidence = evidence.without_copies(copies_across_sites(task.dataset, rows))
+    sheet = sheets.place(home.path, layout.SUSPECTS, evidence.suspects_csv())
+    evidence = evidence._replace(temperatures=fair_temperatures(evidence.answers), suspects_file=sheet.name)
     found = estimate(evidence)
     found = verdict(evidence, found) | found
     name = config.data.root.rpartition("/")[2] or config.data.name
     report = page.render(name, evidence, found)
 
     home.reopen()  # a finished model gets its calibration and summary anew
-    files.write_atomically(home.path / layout.REPORT, report)
-    files.write_atomically(home.path / layout.SUSPECTS, evidence.suspects_csv())
+    replace_files(home.path, {layout.REPORT: report, **sheet.contents})
     estimates.write(home.path, config.train.steps, found)
     return found
 

@@ -42,11 +42,11 @@ def _as_it_is(content: Content, folder: Path) -> Content:
 
 
 def _from_version_4(content: Content, folder: Path) -> Content:
-    """Version 4 named no source, and kept nothing of a fit's rehearsal."""
-    return content | {"source": None, "rehearsal": None}
+    """Version 4 named no source, and kept no rehearsal and no scales for deep pictures."""
+    return content | {"source": None, "rehearsal": None, "scales": []}
 
 
-FORMAT = Format("con2em-export", (_from_version_1, _as_it_is, _as_it_is, _from_version_4))
+FORMAT = Format("con2em-export", (_from_version_1, _as_it_is, _as_it_is, _from_version_4), sealed_since=5)
 
 
 def is_export(folder: Path) -> bool:
@@ -82,7 +82,7 @@ def write(folder: Path, about: Mapping[str, Any], contents: Mapping[str, bytes])
             f"{folder / taken[0]} is not the export's, and was left alone. Move it, or choose another --out."
         )
     checksums = {name: zlib.crc32(content) for name, content in contents.items()}
-    index = json.dumps(FORMAT.stamp({**about, "files": list(contents), "checksums": checksums}), indent=2) + "\n"
+    index = FORMAT.text({**about, "files": list(contents), "checksums": checksums})
     replacing.replace_files(folder, {**dict.fromkeys(replaced), **contents, INDEX: index})
 
 

@@ -15,6 +15,7 @@ from con2em_jax.storage.formats import Content, Format
 from con2em_jax.storage.layout import LOCK, SUMMARY
 
 INDEX, ENCODER, HEAD = "model.json", "encoder.safetensors", "head.safetensors"
+PROBE = "probe.safetensors"  # what a user's encoder made of some fixed pictures
 UNADAPTED = "unadapted.safetensors"  # the head that `adapt` began with, and begins each round with
 REHEARSED = ("as_it_is", "labelled")  # what a model keeps of its fit's rehearsal
 _HARMLESS = ("*.log", "*.out", "*.err", f"*{files.PARTIAL}")
@@ -39,10 +40,11 @@ def _from_version_1(content: Content, folder: Path) -> Content:
     adapted = content.get("adapted")
     if adapted:
         adapted = adapted | {"fit": None, "pictures": adapted["labelled"], "labels": {}, "shares": None, "asked": {}}
-    return content | {"source": mark_of(content.get("checksums")), "rehearsal": rehearsal, "adapted": adapted}
+    added = {"source": mark_of(content.get("checksums")), "rehearsal": rehearsal, "adapted": adapted}
+    return content | added | {"reading": content.get("reading", {}) | {"scales": []}}
 
 
-FORMAT = Format("con2em-model", (_from_version_1,))
+FORMAT = Format("con2em-model", (_from_version_1,), sealed_since=2)
 
 
 def is_model(folder: Path) -> bool:
@@ -70,13 +72,13 @@ def claim(folder: Path, flag: str) -> Iterator[Content | None]:
 
 def write(folder: Path, about: Mapping[str, Any], weights: Mapping[str, bytes], beside: replacing.Contents) -> None:
     """Replaces the index, the `weights` and the files `beside` them, all at once."""
-    index = FORMAT.stamp({**about, "checksums": {name: zlib.crc32(content) for name, content in weights.items()}})
+    index = FORMAT.text({**about, "checksums": {name: zlib.crc32(content) for name, content in weights.items()}})
     changed = {  # an encoder is large, and seldom changes
         name: content
         for name, content in weights.items()
         if not ((folder / name).is_file() and (folder / name).read_bytes() == content)
     }
-    replacing.replace_files(folder, {INDEX: json.dumps(index, indent=2) + "\n", **changed, **beside})
+    replacing.replace_files(folder, {INDEX: index, **changed, **beside})
 
 
 def read_index(folder: Path) -> Content:

@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 
 from con2em_jax.base.errors import Interrupted, UserError, indented
 from con2em_jax.data.pipeline.batches import Sampler
-from con2em_jax.data.pipeline.repeats import is_named
+from con2em_jax.data.pipeline.bursts import is_named
 from con2em_jax.data.pipeline.splits import Part, Splits
 from con2em_jax.evaluation.scores import Score, Scorer
 from con2em_jax.features.datasets import Features

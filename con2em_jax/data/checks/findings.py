@@ -2,14 +2,14 @@
 
 import collections
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from con2em_jax.data.checks.pixels import pixel_findings
+from con2em_jax.data.pipeline.bursts import is_named
 from con2em_jax.data.pipeline.dataset import Dataset, Place
-from con2em_jax.data.pipeline.repeats import is_named
 from con2em_jax.data.pipeline.splits import Part, Splits
 from con2em_jax.data.sources.catalog import Benchmark
 from con2em_jax.data.sources.collection import Account
@@ -64,14 +64,13 @@ def left_out(account: Account | None) -> list[Finding]:
     ]
 
 
-def check_new_sites(sites: Splits, run: Splits | None) -> list[Finding]:
-    """The findings on images that are only scored, by a model that was trained on `run`."""
+def check_new_sites(sites: Splits, seen: Collection[str]) -> list[Finding]:
+    """The findings on images that are only scored, by a model that has `seen` the pictures of these digests."""
     dataset = sites.dataset
-    seen = {run.dataset.digests[domain][row] for domain, row in _places(run.train + run.validation)} if run else set()
     leaks = [dataset.paths[domain][row] for domain, row in _places(sites.test) if dataset.digests[domain][row] in seen]
     found = [
         *_files(dataset),
-        Finding("leak", "These pictures are in the model's source sites too, so their figures are no test", leaks),
+        Finding("leak", "The model has learned from these pictures, so their figures are no test", leaks),
         _unscored(sites),
         Finding("target_classes", _UNLEARNED, sites.classes[sites.num_learned :]),
     ]

@@ -11,9 +11,10 @@ import numpy as np
 
 from con2em_jax.base.errors import UserError
 from con2em_jax.config.defaults import SETTINGS
+from con2em_jax.data.pipeline.bursts import bursts_at, group_bursts
+from con2em_jax.data.pipeline.copies import copies_across_sites
 from con2em_jax.data.pipeline.dataset import Dataset, Place
 from con2em_jax.data.pipeline.groups import group_by_pattern, take_given_split
-from con2em_jax.data.pipeline.repeats import group_bursts, repeated_shots
 from con2em_jax.data.sources import names
 from con2em_jax.data.sources.catalog import OOD_TEST, OOD_VALIDATION
 
@@ -197,12 +198,16 @@ def unsplit(dataset: Dataset, learned: Sequence[str]) -> Splits:
     return Splits(dataset, classes, len(learned), train=[], validation=[], test=test, oracle=[])
 
 
-def without_seen(sites: Splits, run: Splits) -> Splits:
-    """New `sites` without the pictures that a model's `run` trained or validated on.
+def learned_digests(splits: Splits) -> set[str]:
+    """Those of the pictures that a model is trained or validated on."""
+    return {splits.dataset.digests[domain][row] for domain, row in places_of(splits.train + splits.validation)}
+
+
+def without_seen(sites: Splits, seen: Collection[str]) -> Splits:
+    """New `sites` without the pictures whose digests a model has `seen`.
 
     A site that has no others stays whole, for whoever wants to know how well the model fits its training pictures.
     """
-    seen = {run.dataset.digests[domain][row] for domain, row in places_of(run.train + run.validation)}
     repeats = {(domain, row) for domain, row in places_of(sites.test) if sites.dataset.digests[domain][row] in seen}
     test = [_fresh_or_whole(part, repeats) for part in sites.test]
     return dataclasses.replace(sites, test=test, unscored=sorted(repeats - places_of(test)))
@@ -216,23 +221,31 @@ def _fresh_or_whole(part: Part, repeats: Collection[Place]) -> Part:
 def _without_repeats(splits: Splits) -> Splits:
     """Groups keep most repeats on one side. This takes out the rest: those across sites, or across a given split."""
 
+    dataset = splits.dataset
+
     def repeats_of(known: Sequence[Part], scored: Sequence[Part]) -> set[Place]:
-        shots, seen = repeated_shots(splits.dataset, {part.domain for part in (*known, *scored)}), places_of(known)
-        return {place for shot in shots if not seen.isdisjoint(shot) for place in shot}
+        """Only the domains of these parts are looked at, so that no target has a say in validation."""
+        domains = {part.domain for part in (*known, *scored)}
+        rows = [np.arange(size if domain in domains else 0) for domain, size in enumerate(dataset.sizes.values())]
+        shots = [[(domain, row) for row in burst] for domain in domains for burst in bursts_at(dataset, domain)]
+        seen = places_of(known)
+        return {
+            place for shot in shots + copies_across_sites(dataset, rows) if not seen.isdisjoint(shot) for place in shot
+        }
 
     learned = repeats_of(splits.train, splits.validation)
     seen = repeats_of(splits.train + splits.validation, splits.test) if splits.test else set()
     for part in splits.test:
         if places_of([part]) <= seen:
             raise UserError(
-                f"The pictures of {splits.dataset.domains[part.domain]!r} are in the source sites too, so it can't test"
+                f"The pictures of {dataset.domains[part.domain]!r} are in the source sites too, so it can't test"
                 " a model. Remove the copies, or hold out another site."
             )
     validation = [_fresh_or_whole(part, learned) for part in splits.validation]
     test, oracle = ([_fresh_or_whole(part, seen) for part in parts] for parts in (splits.test, splits.oracle))
 
     # Where every group of a target is in the sources, the sites most likely just number their groups alike.
-    groups = splits.dataset.groups
+    groups = dataset.groups
     known_groups = {groups[domain][row] for domain, row in places_of(splits.train + splits.validation)} - {""}
     acquainted = {(domain, row) for domain, row in places_of(test + oracle) if groups[domain][row] in known_groups}
     test, oracle = ([_fresh_or_whole(part, acquainted) for part in parts] for parts in (test, oracle))
