@@ -14,7 +14,9 @@ import pytest
 from PIL import Image
 
 from con2em_jax import UserError, adapt, evaluate, export, fit_images, restore
+from con2em_jax.data.images.decoding import digest
 from con2em_jax.sites import fit as recipes
+from con2em_jax.storage import models
 from tests import toys
 from tests.test_fit import HOSTILE, con2em, predicted
 
@@ -159,7 +161,10 @@ def test_adapt_asks_for_labels_learns_from_them_and_never_overwrites_them(fitted
     assert after[28:, 1].mean() > before[28:, 1].mean() + 0.2 and (after[:14].argmax(axis=1) == 0).all()
     np.testing.assert_allclose(restore(export(out, backbone=BACKBONE)).probabilities(paths), after, atol=1e-5)
     answers = after.argmax(axis=1) == np.repeat([0, 1, 2], 14)
-    assert evaluate(out, data=moved, backbone=BACKBONE)["test_accuracy"] == {"moved": pytest.approx(answers.mean())}
+    taught = models.read_index(out)["adapted"]["labelled"]
+    fresh = answers[[digest(Image.open(path)) not in taught for path in paths]]
+    assert len(fresh) == 22
+    assert evaluate(out, data=moved, backbone=BACKBONE)["test_accuracy"] == {"moved": pytest.approx(fresh.mean())}
     assert "Left out of the scores, since the model learns from the same shot or group (20)" in capsys.readouterr().err
 
 
@@ -260,8 +265,8 @@ def test_adapt_advises_labels_only_where_the_rehearsal_showed_a_gain(labelled, i
     with tarfile.open(toys.REPOSITORY / "tests/stored/model_v2.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
-    index = Path("fit/model.json")
-    index.write_text(json.dumps(json.loads(index.read_text()) | {"rehearsal": {"as_it_is": 0.8, "labelled": labelled}}))
+    rehearsed = models.read_index(Path("fit")) | {"rehearsal": {"as_it_is": 0.8, "labelled": labelled}}
+    models.FORMAT.write(Path("fit/model.json"), rehearsed)
     for model in ("fit", export("fit")):
         assert ("--labels" in con2em("adapt", "oslo", f"--workdir={model}").stdout) == is_advised
 

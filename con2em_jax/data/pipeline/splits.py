@@ -228,10 +228,9 @@ def _without_repeats(splits: Splits) -> Splits:
         domains = {part.domain for part in (*known, *scored)}
         rows = [np.arange(size if domain in domains else 0) for domain, size in enumerate(dataset.sizes.values())]
         shots = [[(domain, row) for row in burst] for domain in domains for burst in bursts_at(dataset, domain)]
+        shots += copies_across_sites(dataset, rows)
         seen = places_of(known)
-        return {
-            place for shot in shots + copies_across_sites(dataset, rows) if not seen.isdisjoint(shot) for place in shot
-        }
+        return {place for shot in shots if not seen.isdisjoint(shot) for place in shot}
 
     learned = repeats_of(splits.train, splits.validation)
     seen = repeats_of(splits.train + splits.validation, splits.test) if splits.test else set()
