@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from con2em_jax.base import moved
 from con2em_jax.base.errors import DivergedError, UserError
 
 if TYPE_CHECKING:
@@ -77,7 +76,6 @@ _HOMES = {
     "set_method": "training.configure",
     "train": "training.run",
 }
-moved.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -6,10 +6,12 @@ import re
 import pytest
 
 import con2em_jax
-from con2em_jax.methods import kit
+from con2em_jax.config.defaults import SETTINGS
+from con2em_jax.methods import METHODS, find_method, kit
 from con2em_jax.sweeps.definition import load_sweep
 from con2em_jax.sweeps.plan import plan
 from con2em_jax.training.configure import validate
+from con2em_jax.training.requirements import works_on_images
 from tests import toys
 
 PAGES = [toys.REPOSITORY / "README.md", *sorted((toys.REPOSITORY / "docs").glob("*.md"))]
@@ -57,6 +59,25 @@ def test_the_api_page_lists_exactly_the_kit():
     section = text(toys.REPOSITORY / "docs/api.md").split("\n## ")[2]
     first_cells = "".join(re.findall(r"^\| (`.*?) \|", section, re.MULTILINE))
     assert sorted(re.findall(r"`(\w+)[(`]", first_cells)) == sorted(kit.__all__)
+
+
+@pytest.mark.parametrize(
+    ("page", "opening", "belongs"),
+    [
+        ("features", "need images | ", works_on_images),
+        ("features", "shape the features | ", lambda method: method.shapes_features and not works_on_images(method)),
+        ("deploy", "predictor of its own (", lambda method: method.predict),
+    ],
+)
+def test_a_list_of_methods_is_complete(page, opening, belongs):
+    listed = re.match(r"[\w, ]+", text(toys.REPOSITORY / f"docs/{page}.md").split(opening)[1])[0]
+    assert set(listed.strip().split(", ")) == {method.title for method in map(find_method, METHODS) if belongs(method)}
+
+
+def test_the_settings_page_lists_exactly_the_shared_settings():
+    section = text(toys.REPOSITORY / "docs/settings.md").split("\n## Keys")[1]
+    listed = re.findall(r"^\| `([\w.]+)`", section, re.MULTILINE)
+    assert {key for key in listed if not key.startswith("method.")} == SETTINGS.keys() - {"method.name"}
 
 
 def test_the_citation_has_the_packages_version():

@@ -6,7 +6,6 @@ import itertools
 import os
 import random
 import re
-import resource
 import unicodedata
 
 import pytest
@@ -161,13 +160,23 @@ def test_a_mangled_manifest_is_read_or_refused_but_never_crashes(tmp_path):
     assert 0 < refused < 300
 
 
+CAPPED = """
+import resource
+resource.setrlimit(resource.RLIMIT_AS, (4 * 10**9,) * 2)
+from con2em_jax.cli.main import main
+main()
+"""
+
+
 def test_a_manifest_past_the_limit_is_refused_within_4_gb(tmp_path):
     (tmp_path / "list.csv").write_text("path,domain,label\n" + "\n" * label_files.MAX_ROWS)
     with pytest.raises(UserError, match="2,000,001 rows"):
         read(tmp_path / "list.csv")
     os.truncate(tmp_path / "list.csv", 5 * 10**9)
 
-    def cap():
-        resource.setrlimit(resource.RLIMIT_AS, (4 * 10**9,) * 2)
-
-    assert "the limit is 300 MB" in toys.con2em("data", "check", tmp_path / "list.csv", status=2, preexec_fn=cap).stderr
+    # The child caps itself. A `preexec_fn` would fork this process, whose other threads may hold a lock, and hang.
+    (tmp_path / "capped.py").write_text(CAPPED)
+    refusal = toys.command(
+        ["data", "check", tmp_path / "list.csv"], script=tmp_path / "capped.py", status=2, fresh=True
+    )
+    assert "the limit is 300 MB" in refusal.stderr

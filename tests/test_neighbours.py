@@ -106,11 +106,6 @@ def test_the_hash_covers_what_is_imported_and_no_more(tmp_path):
     edits = [{"lib/base.py": "VALUE = 2"}, {"helpers.py": "def f(:"}, {"mine.py": LATE + "from helpers import B as a"}]
     assert len({first, *map(hashed, edits)}) == 4
 
-    # A run whose file reached its neighbours through `sys.path` has stored the hash of that file alone.
-    stored = code.code_hash(written(tmp_path / "lone", {"mine.py": LATE}), 0, "mnist")
-    assert code.is_same_code(stored, str(tmp_path / "moved/mine.py"), 0, "mnist")
-    assert not code.is_same_code(first, str(tmp_path / "lone/mine.py"), 0, "mnist")
-
 
 def test_a_sweep_keeps_the_neighbours_and_runs_no_others(tmp_path):
     texts = {"mine.py": LATE + "import tqdm", "helpers.py": "VALUE = 1", **TREE}

@@ -14,12 +14,11 @@ import numpy as np
 import pytest
 import scipy.special
 import scipy.stats
-from sklearn.manifold import TSNE, trustworthiness
 
 from benchmarks import study
 from con2em_jax import UserError
 from con2em_jax.rendering import pages
-from con2em_jax.reports import discovery, domainbed, latex, outputs, tsne
+from con2em_jax.reports import discovery, domainbed, latex, outputs
 from con2em_jax.reports.discovery import find_runs
 from con2em_jax.reports.document import Report
 from con2em_jax.reports.statistics import Difference
@@ -264,25 +263,6 @@ def test_several_processes_read_what_one_reads(vlcs, monkeypatch):
     monkeypatch.setattr(discovery, "_RUNS_PER_PROCESS", 1)
     monkeypatch.setattr(processes, "count_workers", lambda setting: 2)
     assert Report.of(vlcs).as_json() == alone
-
-
-def test_tsne_has_scikit_learns_objective_and_does_as_well():
-    rng = np.random.default_rng(0)
-    features = 2 * rng.normal(size=(5, 8)).repeat(24, axis=0) + rng.normal(size=(120, 8))
-    peer, affinity = TSNE(method="exact", max_iter=500, random_state=0).fit(features), tsne.affinities(features)
-
-    def divergence(points):
-        kernel = 1 / (1 + np.square(points[:, None] - points).sum(axis=2)) - np.eye(len(points))
-        return scipy.special.rel_entr(affinity, kernel / kernel.sum()).sum()
-
-    assert divergence(peer.embedding_) == pytest.approx(peer.kl_divergence_, rel=0.01)
-    points, direction = rng.normal(size=(2, 120, 2))
-    slope = (divergence(points + 1e-5 * direction) - divergence(points - 1e-5 * direction)) / 2e-5
-    assert (tsne.gradient(points, affinity) * direction).sum() == pytest.approx(slope, rel=1e-4)
-    ours = tsne.embed(features)
-    assert divergence(ours) < 1.1 * peer.kl_divergence_
-    assert trustworthiness(features, ours) > trustworthiness(features, peer.embedding_) - 0.01
-    assert np.isfinite(tsne.embed(np.float16([[0], [0], [0], [0], [1]]))).all()
 
 
 def test_other_data_than_the_published_and_an_average_that_lacks_targets_are_marked(tmp_path):

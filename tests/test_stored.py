@@ -1,6 +1,7 @@
 """What earlier releases stored keeps opening, goes on where it can, and gives the answers that it gave."""
 
 import json
+import re
 import shutil
 import tarfile
 import zipfile
@@ -58,16 +59,30 @@ def probabilities(workdir, **files):
     return restore(workdir, **files).probabilities(sorted(Path("photos").glob("south/*/*")))
 
 
+def upgrade_imports(file):
+    """The changelog's step for a copy of a method file of release 0.1."""
+
+    def public(match):
+        homes = dict.fromkeys(match[1].split(", "), "con2em_jax.methods.kit") | {"Setting": "con2em_jax"}
+        return "\n".join(f"from {home} import {name}" for name, home in homes.items())
+
+    old = Path(file).read_text()
+    Path(file).write_text(new := re.sub(r"from con2em_jax\.(?:settings|models\.\w+) import (.*)", public, old))
+    return new != old
+
+
 def opened_sweep():
     return Sweep.open("sweep.py", {}, {}, Path("sweep"))
 
 
 def test_a_run_goes_on_to_the_losses_that_it_would_have_had(expected, capsys):
+    is_upgraded = upgrade_imports("my_coral.py")
     for name, losses in expected["losses"].items():
         train(load_config(*expected["configs"][name]), name)
         np.testing.assert_allclose([line["loss"] for line in records.read(Path(name))], losses, rtol=1e-4)
         said = capsys.readouterr().err
-        assert "Resuming from step 4" in said and "has changed" not in said
+        assert "Resuming from step 4" in said
+        assert ("has changed" in said) == (is_upgraded and name == "copied_method")
 
 
 def test_runs_fits_and_exports_predict_as_they_did(expected, capsys):
@@ -152,9 +167,10 @@ def test_runs_from_before_and_after_a_new_setting_are_one_candidate(enter, monke
 
 
 @pytest.mark.parametrize("name", IN_THE_PAPER)
-def test_a_released_method_keeps_its_identity_and_a_copy_of_its_file_keeps_working(name, tmp_path):
+def test_a_released_method_keeps_its_identity_and_a_copy_of_its_file_works_with_new_imports(name, tmp_path):
     with zipfile.ZipFile(Path(code.__file__).with_name("methods_v1.zip")) as archive:
-        copy = find_method(archive.extract(f"methods/{name}.py", tmp_path))
+        upgrade_imports(file := archive.extract(f"methods/{name}.py", tmp_path))
+    copy = find_method(file)
     today = find_method(name)
     assert (copy.title, copy.defaults_on("pacs").keys() <= today.defaults_on("pacs").keys()) == (today.title, True)
     for dataset in ("pacs", "domain_net", "digits"):

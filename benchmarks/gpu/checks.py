@@ -1,6 +1,5 @@
 """The parts that pass or fail. Each returns its figures, with "passed", or with "skipped" and the reason."""
 
-import dataclasses
 import os
 import subprocess
 import sys
@@ -119,8 +118,7 @@ def _update(plan: Plan, method: str, backbone: str, on: Sequence[Any], dtype: st
     images = rng.integers(256, size=(DOMAINS, BATCH_SIZE, plan.small_size, plan.small_size, 3), dtype=np.uint8)
     labels, mesh = rng.integers(CLASSES, size=(DOMAINS, BATCH_SIZE), dtype=np.int32), Devices(tuple(on))
     batch = tuple(np.swapaxes(x[:, mesh.places(BATCH_SIZE)], 0, 1) for x in (images, labels))
-    trainer = dataclasses.replace(setup.trainer, is_symmetric=True)  # as on GPUs, also in a rehearsal
-    state, metrics = jax.device_get(mesh.pmap(trainer.step)(mesh.replicate(start), mesh.distribute(batch)))
+    state, metrics = jax.device_get(mesh.pmap(setup.trainer.step)(mesh.replicate(start), mesh.distribute(batch)))
     moments = [adam.mu for _, (adam, _) in state.learned.opt_state.values()]
     return Update(float(metrics["loss"]), _flat(moments), (_flat(state.learned.params) != _flat(params)).any())
 

@@ -16,7 +16,7 @@ from con2em_jax.inference.predictor import Head
 from con2em_jax.runtime import console
 from con2em_jax.storage import combinations, records, results
 from con2em_jax.storage.checkpoints import PREDICTOR, Checkpoints
-from con2em_jax.storage.code import encoder_hash
+from con2em_jax.storage.code import file_hash
 from con2em_jax.storage.damage import DamagedError
 from con2em_jax.storage.identity import Identity
 from con2em_jax.storage.layout import CODE, DIVERGED, DONE, DROPPED, RECORDS
@@ -65,7 +65,7 @@ def _check_code(workdir: Path, identity: Identity, method: str, backbone: str) -
     if method:
         changed = identity.changed_code(method, 0, backbone)
     elif identity.encoder_sha256:
-        changed = "" if encoder_hash(backbone) == identity.encoder_sha256 else backbone
+        changed = "" if file_hash(backbone) == identity.encoder_sha256 else backbone
     else:  # before format version 3, one hash covered both, and each of our methods was at its first revision
         name = identity.config.method.name
         changed = "" if user_code.is_file(name) else identity.changed_code(name, 1, backbone)

@@ -1,6 +1,6 @@
 """The small public tools of a method's file, beside the contract that `con2em_jax` offers. See docs/api.md."""
 
-from con2em_jax.config.setting import FRACTION, Range, above, at_least, between
+from con2em_jax.config.setting import FRACTION, Range, Search, above, at_least, between
 from con2em_jax.encoders.affine import affine, fan_in_uniform, init_affine
 from con2em_jax.encoders.ops import native_conv
 from con2em_jax.encoders.precision import widen
@@ -19,6 +19,7 @@ __all__ = [
     "Metrics",
     "Params",
     "Range",
+    "Search",
     "above",
     "affine",
     "at_least",

@@ -10,11 +10,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from sklearn.manifold import TSNE
 
 from con2em_jax.base.text import printable, slug
 from con2em_jax.rendering.drawing import Drawing, colours, panels, short, style
 from con2em_jax.rendering.pages import Chart
-from con2em_jax.reports import tsne
 from con2em_jax.reports.caveats import (
     Caveat,
     find_caveats,
@@ -170,6 +170,12 @@ def _confusion(row: Row, targets: Targets) -> tuple[list[str], np.ndarray] | Non
     return (alike[0].classes.tolist(), np.sum(counts, axis=0)) if alike else None
 
 
+def _in_the_plane(features: np.ndarray) -> np.ndarray:
+    """The t-SNE [n, 2] of features [n, F]."""
+    perplexity = min(30, (len(features) - 1) / 3)  # a point can't have more neighbours than there are points
+    return TSNE(perplexity=perplexity, max_iter=500, init="random", random_state=0).fit_transform(np.float32(features))
+
+
 def _embeddings(table: Table, rows: Sequence[Row], targets: Targets) -> Drawing | None:
     found = []
     for row in rows:
@@ -185,7 +191,7 @@ def _embeddings(table: Table, rows: Sequence[Row], targets: Targets) -> Drawing 
     figure, axes = panels(2, len(found), 4.2, 3.6, extra_width=1.8)
     by_class, by_domain = np.array(colours(len(classes))), np.array(colours(len(table.domains)))
     for (name, sample), (upper, lower) in zip(found, axes.T, strict=True):
-        points = tsne.embed(sample.features)
+        points = _in_the_plane(sample.features)
         for domain in np.unique(sample.domains):
             own, outline = sample.domains == domain, 0.5 if domain in targets else 0
             look = {"marker": _SHAPES[domain % len(_SHAPES)], "s": 16, "lw": outline, "ec": "k"}

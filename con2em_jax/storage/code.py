@@ -23,41 +23,31 @@ OF_TEXT = "text:"  # marks a hash of version 1 that has no form of today. It com
 _IMPORT = re.compile(rb"^from con2em_jax\.(methods|con2em)\b\.?(\w*) import (\w+)", re.MULTILINE)
 
 
-def meaning(file: str, alone: bool = False) -> Any:
-    """A Python file's syntax tree as plain lists, which are the same under every version of Python.
-
-    `alone` leaves out its neighbours, as did the hashes of runs whose files reached those through `sys.path`.
-    """
+def meaning(file: str) -> Any:
+    """The syntax trees of a Python file and its neighbours as plain lists, the same under every version of Python."""
     sources = neighbours.read(Path(file))
     tree = _plain(ast.parse(sources.content))
-    if alone or not sources.neighbours:
+    if not sources.neighbours:
         return tree
     return [tree, {name: _neighbours_meaning(text) for name, text in sources.neighbours}, sources.aliases]
 
 
-def code_hash(method: str, revision: int, backbone: str, alone: bool = False) -> str:
-    parts = [meaning(method, alone) if is_file(method) else [method, revision]]
+def code_hash(method: str, revision: int, backbone: str) -> str:
+    parts = [meaning(method) if is_file(method) else [method, revision]]
     if is_file(backbone):
-        parts.append(meaning(backbone, alone))
+        parts.append(meaning(backbone))
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
-def augmentation_hash(file: str, alone: bool = False) -> str | None:
-    return hashlib.sha256(json.dumps(meaning(file, alone)).encode()).hexdigest() if file else None
-
-
-def encoder_hash(backbone: str) -> str | None:
-    return augmentation_hash(backbone) if is_file(backbone) else None
+def file_hash(name: str) -> str | None:
+    """That of a user's encoder or augmentation. None for a name that is no file."""
+    return hashlib.sha256(json.dumps(meaning(name)).encode()).hexdigest() if is_file(name) else None
 
 
 def is_same_code(stored: str, method: str, revision: int, backbone: str) -> bool:
     if stored.startswith(OF_TEXT):
         return (is_file(method) or revision == 1) and stored == OF_TEXT + _text_hash(method, backbone)
-    return any(stored == code_hash(method, revision, backbone, alone) for alone in (False, True))
-
-
-def is_same_augmentation(stored: str | None, file: str) -> bool:
-    return any(stored == augmentation_hash(file, alone) for alone in (False, True))
+    return stored == code_hash(method, revision, backbone)
 
 
 def from_version_1(stored: str, method: str, backbone: str) -> str:

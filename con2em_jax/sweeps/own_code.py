@@ -90,9 +90,7 @@ def check_begun(named: Iterable[str], folder: Path) -> None:
 def _changed(version: _Version, by_name: Mapping[str, list[str]]) -> list[str]:
     """The names that today stand for other code. One hash covers the method and the backbone, so they come together."""
     method, backbone, augmentation = version.method, version.backbone, version.augmentation
-    if augmentation in by_name and not any(
-        code.is_same_augmentation(version.augmentation_sha256, file) for file in by_name[augmentation]
-    ):
+    if augmentation in by_name and version.augmentation_sha256 not in map(code.file_hash, by_name[augmentation]):
         return [augmentation]
     own = [name for name in (method, backbone) if is_file(name)]
     if not own or not all(name in by_name for name in own):

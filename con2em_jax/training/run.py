@@ -27,7 +27,7 @@ from con2em_jax.runtime import console, determinism, hardware, hosts
 from con2em_jax.runtime.devices import Devices
 from con2em_jax.runtime.memory import explain_exhaustion
 from con2em_jax.storage import combinations, estimates, layout, records
-from con2em_jax.storage.code import augmentation_hash, code_hash, encoder_hash, is_same_augmentation
+from con2em_jax.storage.code import code_hash, file_hash
 from con2em_jax.storage.identity import Identity, config_differences, data_differences, stored_config
 from con2em_jax.storage.workdir import Workdir
 from con2em_jax.training.configure import earlier_defaults, validate
@@ -134,7 +134,7 @@ class Training:
         method, backbone = self.config.method.name, self.config.model.backbone
         if not self._stored:
             self._code_sha256 = code_hash(method, revision_of(method), backbone)
-            self._augmentation_sha256 = augmentation_hash(self.config.data.augmentation)
+            self._augmentation_sha256 = file_hash(self.config.data.augmentation)
             return None
         self.workdir.refuse(data_differences(self._stored.data, self.task.dataset.describe()))
         self._code_sha256 = check_same_code(self._stored, self.config, self.workdir)
@@ -188,7 +188,7 @@ class Training:
             method_sha256=self._code_sha256,
             own_predictor=bool(setup.head.method),
             augmentation_sha256=self._augmentation_sha256,
-            encoder_sha256=encoder_hash(self.config.model.backbone),
+            encoder_sha256=file_hash(self.config.model.backbone),
         )
         self.workdir.write_identity(identity)
         if not self._stored:
@@ -224,7 +224,7 @@ def check_same_code(stored: Identity, config: ConfigDict, workdir: Workdir) -> s
     """Raises unless `config` names the code that the run began with. Returns the hash for the run to keep."""
     method, backbone, augmentation = (config[key] for key in CODE_SETTINGS)
     changed = stored.changed_code(method, revision_of(method), backbone)
-    if not is_same_augmentation(stored.augmentation_sha256, augmentation):
+    if stored.augmentation_sha256 != file_hash(augmentation):
         changed = augmentation
     elif not changed:
         return code_hash(method, revision_of(method), backbone)

@@ -49,8 +49,7 @@ class Setup:
             batch_size=config.train.batch_size,
             microbatch=0 if config.model.frozen else config.train.microbatch,
             num_channels=len(preprocessing.mean),
-            # On a CPU the collectives cost nothing, and without them stored runs would round otherwise.
-            is_symmetric=not user_code.is_file(config.method.name) and jax.default_backend() != "cpu",
+            is_symmetric=not user_code.is_file(config.method.name),
             optimizer=config.train.optimizer,
             heights=None if config.train.layer_decay == 1 else tuning.heights(self.encoder),
             schedule=Schedule.of(config.train),

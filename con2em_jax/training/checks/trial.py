@@ -83,7 +83,7 @@ class Trial:
         self.trainer = self.setup.trainer = dataclasses.replace(
             self.setup.trainer,
             augment=_unchanged,
-            is_symmetric=not user_code.is_file(self.name),  # as on GPUs
+            is_symmetric=not user_code.is_file(self.name),
             stem_width=toy_encoder.WIDTH,
             tells_spread=False,
         )
