@@ -2,12 +2,16 @@
 
 import json
 import shutil
+import sys
+import types
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from con2em_jax import UserError, default_config, evaluate, export, fit_images, load_config, restore, set_method, train
+from con2em_jax.runtime import programs
 from con2em_jax.storage import records
 from con2em_jax.training.configure import validate
 from tests import mirror, toys
@@ -94,6 +98,49 @@ def test_bursts_stay_on_one_side_so_validation_is_no_better_than_fresh_pictures(
     assert summary["val_accuracy"] < 0.8 and summary.get("val_worst_group_accuracy") is None
 
 
+def test_eval_leaves_out_the_bursts_and_the_patients_that_training_had(tmp_path):
+    rng, rows = np.random.default_rng(0), ["path,label,patient,split"]
+    for number in range(24):
+        pixels = scene(rng)
+        shots = {"train": (pixels, number)}
+        if number % 3:  # a burst that went on, a patient who came again, or a stranger
+            shots["test"] = (pixels, 100 + number) if number < 8 else (scene(rng), number + 100 * (number >= 16))
+        for split, (shot, patient) in shots.items():
+            Image.fromarray(shot // 2 + 9 * len(split)).save(tmp_path / f"{split}{number}.png")  # at two exposures
+            rows.append(f"{split}{number}.png,{'ab'[number % 2]},p{patient},{split}")
+    (table := tmp_path / "labels.csv").write_text("\n".join(rows))
+    workdir, _ = trained(table, **{"data.test_domains": "", "train.steps": 1})
+    assert [*evaluate(workdir, data=table, given_split=True, backbone=BACKBONE)["test_images"].values()] == [6]
+
+
+def test_a_site_of_test_images_alone_is_left_out_unless_it_is_the_target(root):
+    files = sorted(root.glob("*/*/*"))
+    rows = [
+        f"{file},{file.parts[-2]},{file.parts[-3]},{'test' if file.parts[-3] == 'south' else 'train'}" for file in files
+    ]
+    (table := root / "labels.csv").write_text("\n".join(["path,label,site,split", *rows]))
+    settings = {"model.backbone": BACKBONE, "model.weights": "none", "data.image_size": 8}
+    assert fit_images(table, root / "fit", settings)["domains"] == ["east", "north"]
+    assert trained(table, **{"train.steps": 1})[1]["test_images"] == {"south": 17}
+
+
+def test_a_frozen_run_refuses_an_encoder_whose_library_has_changed(photos, tmp_path, monkeypatch):
+    def install(prepare):
+        monkeypatch.setitem(sys.modules, "my_library", types.SimpleNamespace(prepare=prepare))
+        programs.forget()  # as in a new process
+
+    source = Path(BACKBONE).read_text().replace("images.reshape", "__import__('my_library').prepare(images).reshape")
+    (file := tmp_path / "net.py").write_text(source)
+    config = load_config("folder_frozen:erm", SMALL | {"data.root": str(photos), "model.backbone": str(file)})
+    install(lambda images: images)
+    summary = train(config, tmp_path / "run")
+    assert train(config, tmp_path / "run") == summary
+    install(lambda images: images[:, :, ::-1])
+    for use in (lambda: train(config, tmp_path / "run"), lambda: restore(tmp_path / "run", backbone=file)):
+        with pytest.raises(UserError, match="imports has changed"):
+            use()
+
+
 def test_a_fixed_camera_is_no_burst(tmp_path):
     bench = scene(np.random.default_rng(1))
 
@@ -114,7 +161,7 @@ def test_copies_of_source_pictures_are_not_scored(tmp_path):
         Image.open(root / f"north/b/{index}.png").resize((40, 40)).save(root / f"south/b/copy{index}.jpg", quality=90)
     workdir, summary = trained(root, **{"data.holdout": 0.01})
     assert clean["test_images"]["south"] <= summary["test_images"]["south"] <= 20
-    assert evaluate(workdir, data=root / "south", backbone=BACKBONE)["test_images"] == {"south": 23}
+    assert evaluate(workdir, data=root / "south", backbone=BACKBONE)["test_images"] == {"south": 20}
 
     shutil.rmtree(root / "south")
     shutil.copytree(root / "north", root / "south")
@@ -211,6 +258,44 @@ def test_cameras_that_differ_only_in_depth_keep_their_contrast_and_so_does_a_new
     root = write(tmp_path / "sites", draw, "ab", sites=["east", "north", "south", "west"], suffix=".tif")
     for picture in shown(root, *root.rglob("*.tif")):
         np.testing.assert_allclose(np.sort(picture.ravel()), 255 * ramp.ravel(), atol=5)
+
+
+def greys(tmp_path, draw, classes, sites, new):
+    """The mean grey of each of the `new` levels [8, 8], to a model that was trained on these sites."""
+    root = write(tmp_path / "sites", lambda *given: tiff(np.float32(draw(*given))), classes, 10, sites, ".tif")
+    for index, levels in enumerate(new):
+        (tmp_path / f"{index}.tif").write_bytes(tiff(np.float32(levels)))
+    return [picture.mean() for picture in shown(root, *(tmp_path / f"{index}.tif" for index in range(len(new))))]
+
+
+RAMP = np.linspace(0, 1, 64).reshape(8, 8)
+
+
+@pytest.mark.parametrize("zero", [0, 273.15], ids=["celsius", "kelvin"])
+def test_a_warmer_scene_is_never_darker_in_any_unit_or_climate(zero, tmp_path):
+    def draw(label, site, rng):
+        return zero + {"east": 2, "north": 20, "south": 10}[site] + 4 * (label == "hot") + rng.normal(0, 0.5, (8, 8))
+
+    new = [zero + degrees + 2 * RAMP for degrees in (-2, 1, 6, 12, 22, 40)]
+    found = greys(tmp_path, draw, ["hot", "ok"], ["east", "north", "south"], new)
+    assert found == sorted(set(found)) and found[0] < 5 and found[-1] > 250
+
+
+def test_the_level_survives_at_each_of_two_depths(tmp_path):
+    def draw(label, site, rng):
+        return {"east": 4095, "north": 65535, "south": 4095}[site] * (float(label) + rng.normal(0, 0.01, (8, 8)))
+
+    new = [white * (share + 0.04 * (RAMP - 0.5)) for white in (4095, 65535) for share in (0.1, 0.3, 0.9)]
+    found = greys(tmp_path, draw, ["0.1", "0.3", "0.9"], ["east", "north", "south"], new)
+    np.testing.assert_allclose(found, [9, 68, 246] * 2, atol=6)
+
+
+def test_a_camera_of_two_bits_more_or_less_is_neither_clipped_nor_dark(tmp_path):
+    def draw(label, site, rng):
+        return 4095 * rng.uniform(0.5, 1) * rng.permutation(RAMP.ravel()).reshape(8, 8)
+
+    new = [white * exposure * RAMP for white in (1023, 16383) for exposure in (0.5, 0.7, 1)]
+    np.testing.assert_allclose(greys(tmp_path, draw, "ab", ["north", "south"], new), 127.5, atol=3)
 
 
 def test_a_held_out_site_has_no_say_in_the_scale(tmp_path):

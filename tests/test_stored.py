@@ -152,6 +152,12 @@ def test_a_sweep_goes_on_to_the_table_that_it_would_have_had(expected):
     assert table == expected["table"]
 
 
+def test_the_data_sets_that_an_earlier_sweep_had_not_begun_get_its_defaults_too(enter):
+    enter("release_0.2.0")
+    planned = Sweep.open("sweep.py", {"datasets": "folder,folder_frozen"}, {}, Path("sweep")).jobs
+    assert {(job.dataset, job.settings["data.flip"]) for job in planned} == {("folder", True), ("folder_frozen", True)}
+
+
 def test_runs_from_before_and_after_a_new_setting_are_one_candidate(enter, monkeypatch):
     enter("release_0.1.0")
     monkeypatch.setitem(SETTINGS, "train.novelty", Setting(0.5))

@@ -122,6 +122,8 @@ def _prepare(data: ConfigDict, collection: Collection, targets: Sequence[int]) -
     for scale in scales:
         unit = " Hounsfield units" if scale.in_hounsfield else ""
         console.note(f"Deep pictures share a scale from {scale.black:.6g} to {scale.white:.6g}{unit}.")
+    if not scales and any(dataset.extents):
+        console.note("Each deep picture is scaled by its own range. If the level is the signal, set data.pixel_range.")
     return _prepare_on_scales(data, collection, scales) if scales else dataset
 
 

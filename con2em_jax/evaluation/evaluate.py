@@ -14,8 +14,11 @@ from con2em_jax.config.own_photos import OWN_DATA
 from con2em_jax.data.checks.findings import check_new_sites, left_out
 from con2em_jax.data.checks.listing import introduce, warn_of
 from con2em_jax.data.images.reading import stored_side
+from con2em_jax.data.pipeline.dataset import Dataset, Place
+from con2em_jax.data.pipeline.familiar import in_groups_of_training, repeats_of_training
+from con2em_jax.data.pipeline.groups import group_by_pattern
 from con2em_jax.data.pipeline.prepare import Cache
-from con2em_jax.data.pipeline.splits import Part, Splits, learned_digests, unsplit, without_seen
+from con2em_jax.data.pipeline.splits import Part, Splits, unsplit, without_seen
 from con2em_jax.data.sources.locate import find_sites
 from con2em_jax.data.sources.options import Options, parse_columns, parse_layout
 from con2em_jax.data.task import Task
@@ -141,21 +144,30 @@ def _new_sites(model: Model, identity: Identity | Origin, path: PathLike, option
     side = model.reading.shrink_side or stored_side(model.network.image_size)
     reading = dataclasses.replace(model.reading.for_new_pictures(), shrink_side=side)
     sites = unsplit(dataclasses.replace(Cache.of(data), reading=reading).prepare(collection), model.classes)
-    seen = _learned_in_training(identity)
-    if isinstance(identity, Origin) and identity.adapted:
-        seen.update(identity.adapted["labelled"])
-    sites = without_seen(sites, seen)
-    warn_of(check_new_sites(sites, seen) + left_out(collection.account))
+    repeats, acquainted = _met_in_training(sites.dataset, identity)
+    # A site may be wholly in known groups because it numbers its groups alike, and must still lose its repeats.
+    sites = without_seen(without_seen(sites, repeats), acquainted)
+    warn_of(check_new_sites(sites, repeats | acquainted) + left_out(collection.account))
     return sites
 
 
-def _learned_in_training(identity: Identity | Origin) -> set[str]:
-    """The pictures' digests, from the cache. A user's own files are read again if it has lost them."""
+def _met_in_training(new: Dataset, identity: Identity | Origin) -> tuple[set[Place], set[Place]]:
+    """The pictures that repeat a shot which the model has learned from, and those in a group that it has."""
+    labelled = set(identity.adapted["labelled"] if isinstance(identity, Origin) and identity.adapted else ())
+    taught = {(domain, row) for domain, row in new.places if new.digests[domain][row] in labelled}
+    if (run := _training_splits(identity)) is None:
+        console.note("The run's data is not at hand, so the new images are not checked for copies of it.")
+        return taught, set()
+    with contextlib.suppress(UserError):  # the new files may be named otherwise
+        new = group_by_pattern(new, identity.config.data.group_pattern)
+    return taught | repeats_of_training(new, run), in_groups_of_training(new, run)
+
+
+def _training_splits(identity: Identity | Origin) -> Splits | None:
+    """From the cache. A user's own files are read again if it has lost them."""
     stored = identity.config.data, identity.config.trial, identity.data
     task = Task.cached(*stored) if identity.data else None
     if task is None and identity.data and identity.config.data.name in OWN_DATA:
         with contextlib.suppress(UserError):  # they have moved or changed
             task = Task.find_again(*stored)
-    if task is None:
-        console.note("The run's data is not at hand, so the new images are not checked for copies of it.")
-    return learned_digests(task.splits) if task else set()
+    return task.splits if task else None

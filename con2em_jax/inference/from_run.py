@@ -10,6 +10,8 @@ from con2em_jax.base.files import PathLike
 from con2em_jax.config import user_code
 from con2em_jax.data.settings import cache_folder, reading_of
 from con2em_jax.encoders.catalog import find_encoder
+from con2em_jax.features import probe
+from con2em_jax.features.extraction import Extractor
 from con2em_jax.inference.model import Model
 from con2em_jax.inference.network import Network, Picture
 from con2em_jax.inference.predictor import Head
@@ -19,7 +21,7 @@ from con2em_jax.storage.checkpoints import PREDICTOR, Checkpoints
 from con2em_jax.storage.code import file_hash
 from con2em_jax.storage.damage import DamagedError
 from con2em_jax.storage.identity import Identity
-from con2em_jax.storage.layout import CODE, DIVERGED, DONE, DROPPED, RECORDS
+from con2em_jax.storage.layout import CODE, DIVERGED, DONE, DROPPED, PROBE, RECORDS
 
 
 def visit(workdir: Path) -> Identity:
@@ -57,7 +59,23 @@ def load_run(
 
     cache = cache_folder(data.cache_dir) if config.model.frozen else None
     network = Network(encoder, head, variables, cache, config.train.microbatch)
+    if network.extractor:
+        check_behaviour(workdir, network.extractor)
     return Model(identity.classes, step, network, identity.temperature, reading_of(data, identity.data))
+
+
+def check_behaviour(workdir: Path, extractor: Extractor) -> None:
+    """Raises if a user's frozen encoder gives other features than it did, as after an edit to a library of theirs."""
+    try:
+        with np.load(workdir / PROBE) as stored:
+            probed = stored["features"]
+    except Exception:  # most runs have no probe, and a damaged one fails in many ways
+        return
+    if not probe.agree(probed, extractor.probed):
+        raise UserError(
+            f"Something that {extractor.encoder.name} imports has changed: it gives other features than when the run in"
+            f" {workdir} began. Change that back, or train again in a new --workdir."
+        )
 
 
 def _check_code(workdir: Path, identity: Identity, method: str, backbone: str) -> None:

@@ -30,7 +30,8 @@ from con2em_jax.storage.workdir import Workdir
 from con2em_jax.training.configure import earlier_defaults, validate
 from con2em_jax.training.inputs import Inputs
 from con2em_jax.training.requirements import check_method, warn_of_idleness
-from con2em_jax.training.run import Training, check_same_code, introduce
+from con2em_jax.training.run import Training, introduce
+from con2em_jax.training.same_code import check_same_code
 
 
 def fit(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:

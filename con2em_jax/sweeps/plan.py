@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from con2em_jax.base.errors import UserError, unknown_name
 from con2em_jax.base.text import slug
 from con2em_jax.config.defaults import flatten, unflatten
+from con2em_jax.config.own_photos import LATEST_READING, OWN_DATA
 from con2em_jax.data.sources.catalog import find_targets
 from con2em_jax.data.sources.locate import find_domain_names
 from con2em_jax.methods import find_method
@@ -59,8 +60,7 @@ def plan(blocks: Sequence[Block], folder: Path | None = None) -> list[Job]:
     for block in blocks:
         _check_method_keys(block)
         for dataset, method in itertools.product(block.datasets, block.methods):
-            earlier = stored_config(folder / _folder_name(dataset)) if folder else None
-            reading = {"data.reading": earlier.data.reading} if earlier else {}
+            reading = _earlier_reading(folder, dataset) if folder else {}
             for job in _jobs(dataclasses.replace(block, settings=block.settings | reading), dataset, method):
                 namesake = jobs.setdefault(job.name, job)
                 if namesake.settings != job.settings:
@@ -125,6 +125,15 @@ def _jobs(block: Block, dataset: str, method: str) -> Iterator[Job]:
                 if trial == 0:
                     search.append(job)
                 yield job
+
+
+def _earlier_reading(folder: Path, dataset: str) -> Settings:
+    """The `data.reading` of the jobs on this data set. If none has begun, an outdated one of other own photos."""
+    if begun := stored_config(folder / _folder_name(dataset)):
+        return {"data.reading": begun.data.reading}
+    others = (config.data for config in map(stored_config, folder.glob("*/")) if config)
+    outdated = [data.reading for data in others if data.name in OWN_DATA and data.reading < LATEST_READING]
+    return {"data.reading": min(outdated)} if outdated else {}
 
 
 def _folder_name(dataset: str) -> str:

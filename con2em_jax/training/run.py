@@ -26,7 +26,7 @@ from con2em_jax.methods import revision_of
 from con2em_jax.runtime import console, determinism, hardware, hosts
 from con2em_jax.runtime.devices import Devices
 from con2em_jax.runtime.memory import explain_exhaustion
-from con2em_jax.storage import combinations, estimates, layout, records
+from con2em_jax.storage import combinations, estimates, records
 from con2em_jax.storage.code import code_hash, file_hash
 from con2em_jax.storage.identity import Identity, config_differences, data_differences, stored_config
 from con2em_jax.storage.workdir import Workdir
@@ -36,6 +36,7 @@ from con2em_jax.training.inputs import Inputs
 from con2em_jax.training.journal import Journal, OnRecord
 from con2em_jax.training.loop import Loop
 from con2em_jax.training.requirements import check_method, warn_of_idleness
+from con2em_jax.training.same_code import check_same_code, keep_probe
 from con2em_jax.training.setup import Setup
 from con2em_jax.training.step import TrainState
 
@@ -211,6 +212,8 @@ class Training:
             return None
         cache = cache_folder(self.config.data.cache_dir)
         extractor = Extractor(setup.encoder, setup.frozen, cache, self.config.train.microbatch)
+        if not self._stored and not setup.encoder.family:
+            keep_probe(self.workdir, extractor)
         return self.inputs.features(extractor, self.task.dataset)
 
     def _finish(self) -> dict[str, Any]:
@@ -218,25 +221,6 @@ class Training:
         summary = summarise(self.task.splits, steps, best["step"], best) | estimates.read(self.workdir.path, steps)
         self.workdir.finish(summary)
         return summary
-
-
-def check_same_code(stored: Identity, config: ConfigDict, workdir: Workdir) -> str:
-    """Raises unless `config` names the code that the run began with. Returns the hash for the run to keep."""
-    method, backbone, augmentation = (config[key] for key in CODE_SETTINGS)
-    changed = stored.changed_code(method, revision_of(method), backbone)
-    if stored.augmentation_sha256 != file_hash(augmentation):
-        changed = augmentation
-    elif not changed:
-        return code_hash(method, revision_of(method), backbone)
-    elif stored.knows_code_by_text:  # and kept no copy, so a new comment would end the run for good
-        console.warn(f"the code of {changed} has changed since this run began, unless only comments or imports have.")
-        return stored.method_sha256
-    copies = workdir.path / layout.CODE
-    way_back = f"Restore it from {copies}" if copies.is_dir() else "Change it back"
-    raise UserError(
-        f"The code of {changed} has changed since the run in {workdir.path} began, and one run takes one version of it."
-        f" {way_back}, or choose a new --workdir."
-    )
 
 
 def introduce(task: Task, findings: Iterable[Finding]) -> None:

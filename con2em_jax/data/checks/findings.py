@@ -64,13 +64,13 @@ def left_out(account: Account | None) -> list[Finding]:
     ]
 
 
-def check_new_sites(sites: Splits, seen: Collection[str]) -> list[Finding]:
-    """The findings on images that are only scored, by a model that has `seen` the pictures of these digests."""
+def check_new_sites(sites: Splits, seen: Collection[Place]) -> list[Finding]:
+    """The findings on images that are only scored, by a model that has `seen` these, or their like."""
     dataset = sites.dataset
-    leaks = [dataset.paths[domain][row] for domain, row in _places(sites.test) if dataset.digests[domain][row] in seen]
+    leaks = [dataset.paths[domain][row] for domain, row in _places(sites.test) if (domain, row) in seen]
     found = [
         *_files(dataset),
-        Finding("leak", "The model has learned from these pictures, so their figures are no test", leaks),
+        Finding("leak", "The model has learned from these pictures or their groups, so they are no test", leaks),
         _unscored(sites),
         Finding("target_classes", _UNLEARNED, sites.classes[sites.num_learned :]),
     ]

@@ -88,7 +88,8 @@ def _load(source: IO[bytes] | Image.Image, reading: Reading) -> Loaded:
             image = _in_rgb(opened, reading.rule, shown_range)
         if scan and extent and reading.scales and not scale:
             remarks.append(Remark("other_scale", _extent(scan.levels)))
-        remarks += _on_contrast(image, scan.levels if scan else None, reading)
+        is_faint_by_design = scale is not None and (scale.tells_class or scale.in_hounsfield)
+        remarks += _on_contrast(image, scan.levels if scan and not is_faint_by_design else None, reading)
 
         if is_large:
             width, height = (round(length * side / min(image.size)) for length in image.size)
@@ -143,13 +144,11 @@ def _in_rgb(image: Image.Image, rule: Convention, pixel_range: levels.Range | No
 
 
 def _on_contrast(image: Image.Image, deep_levels: np.ndarray | None, reading: Reading) -> list[Remark]:
-    # Shared scales give up contrast only where the level tells more, so under them a faint picture is no fault.
-    may_be_faint = deep_levels is not None and deep_levels.dtype != np.uint8 and not reading.scales
     if deep_levels is not None and reading.rule != Convention.VIEWER:
         white = 65535 if reading.rule == Convention.RELEASE_0_1 and deep_levels.dtype.kind != "f" else 255
         if levels.is_flattened(deep_levels, image) or levels.is_clipped(deep_levels, white):
             return [Remark("old_scale", _extent(deep_levels))]
-    elif deep_levels is not None and may_be_faint and levels.is_flattened(deep_levels, image):
+    elif deep_levels is not None and deep_levels.dtype != np.uint8 and levels.is_flattened(deep_levels, image):
         return [Remark("faint", _extent(deep_levels) if reading.pixel_range else "")]
     return [Remark("flat")] if levels.is_flat(image) else []
 

@@ -13,7 +13,7 @@ MESSAGES = {
         " If the level is the signal, convert them to the units of training"
     ),
     "faint": (
-        "Pictures have little contrast within data.pixel_range, or within their DICOM window."
+        "Pictures have little contrast within their shared scale, data.pixel_range or their DICOM window."
         " Check that the range suits them"
     ),
     "cut_to_8_bits": "Pillow has cut these pictures to 8 bits. Give their paths instead",

@@ -1,7 +1,9 @@
 """Which levels are black and white in the deep pictures of a data set.
 
 If each picture were scaled by its own range, 280 K would look like 320 K. If all shared one range, a camera of 12 bits
-would look black beside one of 16. So the training pictures of like magnitude share a `Scale`, and the model keeps it.
+would look black beside one of 16. So the training pictures of one depth share a `Scale`, and the model keeps it.
+
+Another depth multiplies a picture's magnitude and its span alike. A warmer scene moves only the first.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 import scipy  # which imports its submodules on first use
 
-_OTHER_DEPTH = 3  # a factor between magnitudes. Cameras come in steps of two bits, which is a factor of 4.
+_OTHER_DEPTH = 3  # a factor. Cameras come in steps of two bits, which is a factor of 4.
+_UNUSUAL = 1.5  # the factor from which a picture is better off alone, if its level tells nothing
 _STRAY = 0.01  # the share of the pictures, at each end, that has no say in a shared range
 _SITE_SPAN, _PICTURE_SPAN = 1 / 3, 1 / 8  # the least shares of a shared range that keep the contrast
 _SEPARATION, _CHANCE = 0.8, 0.05  # the AUROC and the p-value at which levels tell a class from the others
@@ -24,20 +27,33 @@ class Extent(NamedTuple):
     magnitude: float  # the mean absolute level
     in_hounsfield: bool = False  # CT's units, which are the same on every scanner
 
+    @property
+    def span(self) -> float:
+        return self.high - self.low
+
 
 class Scale(NamedTuple):
-    """The range that is shared by CT pictures, or by other pictures with magnitudes from `least` to `most`."""
+    """A range that pictures share, and the bounds of the training pictures that it was made for."""
 
     black: float
     white: float
-    least: float
-    most: float
+    least_magnitude: float
+    most_magnitude: float
+    least_span: float
+    most_span: float
     in_hounsfield: bool = False
+    tells_class: bool = False  # whether the level is the signal
+
+    def remoteness(self, extent: Extent) -> float:
+        """The factor by which a picture's magnitude and span both lie beyond the bounds. At most 1 within them."""
+        above = min(_ratio(extent.magnitude, self.most_magnitude), _ratio(extent.span, self.most_span))
+        below = min(_ratio(self.least_magnitude, extent.magnitude), _ratio(self.least_span, extent.span))
+        return max(above, below)
 
     def suits(self, extent: Extent) -> bool:
         if self.in_hounsfield or extent.in_hounsfield:
             return self.in_hounsfield == extent.in_hounsfield
-        return self.least / _OTHER_DEPTH <= extent.magnitude <= self.most * _OTHER_DEPTH
+        return self.remoteness(extent) <= (_OTHER_DEPTH if self.tells_class else _UNUSUAL)
 
 
 class Sample(NamedTuple):
@@ -50,30 +66,32 @@ class Sample(NamedTuple):
 
 def scale_for(extent: Extent, scales: Iterable[Scale]) -> Scale | None:
     """The nearest scale that suits a picture, if any does."""
-
-    def distance(scale: Scale) -> float:
-        tiny = 1e-30  # a magnitude may be 0
-        return max((scale.least + tiny) / (extent.magnitude + tiny), extent.magnitude / (scale.most + tiny))
-
-    return min((scale for scale in scales if scale.suits(extent)), key=distance, default=None)
+    suitable = (scale for scale in scales if scale.suits(extent))
+    return min(suitable, key=lambda scale: scale.remoteness(extent), default=None)
 
 
 def choose_scales(samples: Sequence[Sample]) -> tuple[Scale, ...]:
-    """A scale for CT, and one for each set of sites of like magnitude, unless it would cost contrast for nothing."""
+    """A scale for CT, and one for the sites of each depth, unless it would cost contrast for nothing."""
     scans = [sample for sample in samples if sample.extent.in_hounsfield]
     others = [sample for sample in samples if not sample.extent.in_hounsfield]
     scales = [_shared_scale(scans)] if scans else []
-    for alike in _of_like_magnitude(others):
-        scale = _shared_scale(alike)
-        if _keeps_contrast(scale, alike) or _level_tells_class(alike):
+    for alike in _of_one_depth(others):
+        scale = _shared_scale(alike)._replace(tells_class=_level_tells_class(alike))
+        if scale.tells_class or _keeps_contrast(scale, alike):
             scales.append(scale)
     return tuple(scale for scale in scales if scale.black < scale.white)
 
 
+def _ratio(first: float, second: float) -> float:
+    """Infinite if `second` is 0. So the span of even pictures, which says nothing, leaves the word to the magnitude."""
+    return first / second if second else np.inf
+
+
 def _shared_scale(samples: Sequence[Sample]) -> Scale:
     lows, highs, magnitudes, in_hounsfield = zip(*(sample.extent for sample in samples), strict=True)
+    spans = [sample.extent.span for sample in samples]
     black, white = np.quantile(lows, _STRAY, method="lower"), np.quantile(highs, 1 - _STRAY, method="higher")
-    return Scale(float(black), float(white), min(magnitudes), max(magnitudes), in_hounsfield[0])
+    return Scale(float(black), float(white), min(magnitudes), max(magnitudes), min(spans), max(spans), in_hounsfield[0])
 
 
 def _by_site(samples: Iterable[Sample]) -> list[list[Sample]]:
@@ -83,13 +101,16 @@ def _by_site(samples: Iterable[Sample]) -> list[list[Sample]]:
     return list(sites.values())
 
 
-def _of_like_magnitude(samples: Sequence[Sample]) -> Iterator[list[Sample]]:
-    """The samples of whole sites, divided wherever the magnitudes leave a gap as wide as that between two depths."""
+def _of_one_depth(samples: Sequence[Sample]) -> Iterator[list[Sample]]:
+    """The samples of whole sites, divided wherever both the greatest magnitude and the greatest span take a leap."""
     alike: list[Sample] = []
-    for site in sorted(_by_site(samples), key=lambda site: _shared_scale(site).least):
-        if alike and _shared_scale(site).least > _OTHER_DEPTH * _shared_scale(alike).most:
-            yield alike
-            alike = []
+    for site in sorted(_by_site(samples), key=lambda site: _shared_scale(site).most_magnitude):
+        if alike:
+            these, those = _shared_scale(site), _shared_scale(alike)
+            leap = min(_ratio(these.most_magnitude, those.most_magnitude), _ratio(these.most_span, those.most_span))
+            if leap > _OTHER_DEPTH:
+                yield alike
+                alike = []
         alike = alike + site
     if alike:
         yield alike
@@ -99,14 +120,19 @@ def _keeps_contrast(scale: Scale, samples: Sequence[Sample]) -> bool:
     """Whether every site, and nine pictures in ten, would fill enough of the scale."""
     span = scale.white - scale.black
     narrowest_site = min(site.white - site.black for site in map(_shared_scale, _by_site(samples)))
-    narrow_picture = np.quantile([sample.extent.high - sample.extent.low for sample in samples], 0.1)
+    narrow_picture = np.quantile([sample.extent.span for sample in samples], 0.1)
     return bool(narrowest_site >= _SITE_SPAN * span and narrow_picture >= _PICTURE_SPAN * span)
 
 
 def _level_tells_class(samples: Sequence[Sample]) -> bool:
-    """Whether some class stands out by its lowest, its highest or its mean level, in Mann and Whitney's rank test."""
-    labels = np.array([sample.label for sample in samples])
+    """Whether a class stands out by its lowest, highest or mean level, as it is or less its site's usual one.
+
+    That is Mann and Whitney's rank test.
+    """
+    sites, labels = np.array([(sample.site, sample.label) for sample in samples]).T
     levels = np.array([(extent.low, extent.high, extent.magnitude) for _, _, extent in samples])
+    usual = {site: np.median(levels[sites == site], axis=0) for site in np.unique(sites)}
+    levels = np.hstack([levels, levels - [usual[site] for site in sites]])
     for label in np.unique(labels):
         inside, outside = levels[labels == label], levels[labels != label]
         if len(outside):

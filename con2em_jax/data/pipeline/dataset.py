@@ -17,7 +17,7 @@ from con2em_jax.data.images.scales import Extent, Scale
 from con2em_jax.data.pipeline import builder
 from con2em_jax.data.pipeline.checksums import CHECKSUMS
 
-INDEX = "index.json"
+INDEX, THUMBNAILS = "index.json", "thumbnails.bin"
 Place = tuple[int, int]  # of an image: its domain and its row
 
 
@@ -71,6 +71,10 @@ class Dataset:
             return decode(self.records[domain][row]["image"], self.rule)
         except Exception as error:
             raise _damaged(self.folder, error) from error
+
+    def thumbnails(self) -> bytes:
+        """Those by which lookalikes are found, in the order of `places`."""
+        return (self.folder / THUMBNAILS).read_bytes()
 
     def describe(self) -> dict[str, Any]:
         """What a work directory records of its data."""

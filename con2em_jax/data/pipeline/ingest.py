@@ -17,7 +17,7 @@ from con2em_jax.data.images.reading import Reading
 from con2em_jax.data.images.remarks import Remark
 from con2em_jax.data.images.scales import Extent
 from con2em_jax.data.pipeline import builder
-from con2em_jax.data.pipeline.dataset import INDEX, Place
+from con2em_jax.data.pipeline.dataset import INDEX, THUMBNAILS, Place
 from con2em_jax.data.sources.collection import Collection, Item
 from con2em_jax.runtime.threads import each
 
@@ -85,6 +85,7 @@ def ingest(
         "extents": extents,
     }
     files.write_atomically(folder / INDEX, json.dumps(index))
+    files.write_atomically(folder / THUMBNAILS, b"".join(thumbnails))
     return folder
 
 

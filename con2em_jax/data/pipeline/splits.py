@@ -198,19 +198,14 @@ def unsplit(dataset: Dataset, learned: Sequence[str]) -> Splits:
     return Splits(dataset, classes, len(learned), train=[], validation=[], test=test, oracle=[])
 
 
-def learned_digests(splits: Splits) -> set[str]:
-    """Those of the pictures that a model is trained or validated on."""
-    return {splits.dataset.digests[domain][row] for domain, row in places_of(splits.train + splits.validation)}
-
-
-def without_seen(sites: Splits, seen: Collection[str]) -> Splits:
-    """New `sites` without the pictures whose digests a model has `seen`.
+def without_seen(sites: Splits, seen: Collection[Place]) -> Splits:
+    """New `sites` without the pictures that a model has `seen`.
 
     A site that has no others stays whole, for whoever wants to know how well the model fits its training pictures.
     """
-    repeats = {(domain, row) for domain, row in places_of(sites.test) if sites.dataset.digests[domain][row] in seen}
-    test = [_fresh_or_whole(part, repeats) for part in sites.test]
-    return dataclasses.replace(sites, test=test, unscored=sorted(repeats - places_of(test)))
+    test = [_fresh_or_whole(part, seen) for part in sites.test]
+    unscored = sorted(places_of(sites.test) - places_of(test))
+    return dataclasses.replace(sites, test=test, unscored=[*sites.unscored, *unscored])
 
 
 def _fresh_or_whole(part: Part, repeats: Collection[Place]) -> Part:
@@ -278,8 +273,8 @@ def _given_rows(
     inside, outside = (np.flatnonzero(np.array(given) == name) for name in (names.TRAINING, names.VALIDATION))
     if not len(inside):
         raise UserError(
-            f"The data's own split has no training image of {dataset.domains[domain]!r}. Hold that site out with"
-            " data.test_domains, or ignore the split: write _ for its level in --layout, or give --columns=split=."
+            f"The data's own split has no training image of {dataset.domains[domain]!r}. Leave data.given_split"
+            " out, or in `con2em train` hold that site out with data.test_domains."
         )
     if len(outside):
         return inside, outside

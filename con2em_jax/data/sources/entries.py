@@ -38,6 +38,8 @@ def collect(entries: Sequence[Entry], account: Account, options: Options) -> Col
     spares_test = options.spares_test and names.TEST in kinds and len(kinds) > 1
     if not options.given_split:
         _note_splits(splits, spares_test, account)
+    if spares_test:
+        entries = _without_test_sites(entries, sites, splits, options, account)
     found: dict[str, list[Item]] = {}
     for entry in entries:
         group = entry.group
@@ -52,6 +54,17 @@ def collect(entries: Sequence[Entry], account: Account, options: Options) -> Col
             " --layout=split/class or --columns=split=NAME."
         )
     return of_files(found, account)
+
+
+def _without_test_sites(
+    entries: Sequence[Entry], sites: Mapping[str, str], splits: Mapping[str, str], options: Options, account: Account
+) -> list[Entry]:
+    """A site that has only test images can teach nothing, so it is left out unless it is the target."""
+    needed = {sites[entry.site] for entry in entries if splits[entry.split] != names.TEST}
+    needed |= {site for site in sites.values() if names.folded(site) in map(names.folded, options.targets)}
+    if left_out := sorted(set(sites.values()) - needed):
+        account.notes.append(f"Sites of test images alone are left for `con2em eval --data`: {some(left_out)}.")
+    return [entry for entry in entries if sites[entry.site] in needed]
 
 
 def _note_splits(splits: Mapping[str, str], spares_test: bool, account: Account) -> None:

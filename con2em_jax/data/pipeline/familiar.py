@@ -1,0 +1,47 @@
+"""Which of a new site's pictures a model has met in training: as copies, as near-duplicates, or by their groups."""
+
+import dataclasses
+
+import numpy as np
+
+from con2em_jax.data.images import similarity
+from con2em_jax.data.pipeline.bursts import is_named
+from con2em_jax.data.pipeline.copies import copies_across_sites
+from con2em_jax.data.pipeline.dataset import Dataset, Place
+from con2em_jax.data.pipeline.splits import Splits, places_of
+from con2em_jax.data.sources.names import folded
+
+
+def repeats_of_training(new: Dataset, run: Splits) -> set[Place]:
+    """The pictures of `new` that show a shot which the `run` trained or validated on."""
+    known, offset = places_of(run.train + run.validation), len(run.dataset.domains)
+    joined = _side_by_side(run.dataset, new)
+    rows = [
+        np.array([row for row in range(len(labels)) if domain >= offset or (domain, row) in known], int)
+        for domain, labels in enumerate(joined.labels)
+    ]
+    shots = (shot for shot in copies_across_sites(joined, rows) if not known.isdisjoint(shot))
+    return {(domain - offset, row) for shot in shots for domain, row in shot if domain >= offset}
+
+
+def in_groups_of_training(new: Dataset, run: Splits) -> set[Place]:
+    """The pictures of `new` whose group has the name of one that the `run` trained or validated on."""
+    known = {run.dataset.groups[domain][row] for domain, row in places_of(run.train + run.validation)}
+    known = set(filter(is_named, known))
+    return {(domain, row) for domain, row in new.places if new.groups[domain][row] in known}
+
+
+def _side_by_side(first: Dataset, second: Dataset) -> Dataset:
+    """Both as one data set, as far as a search for copies needs it. Classes are matched by name."""
+    numbers = {folded(name): label for label, name in enumerate(first.classes)}
+    relabel = [numbers.setdefault(folded(name), len(numbers)) for name in second.classes]
+    labels = first.labels + [[relabel[label] for label in site] for site in second.labels]
+    places = [(domain, row) for domain, site in enumerate(labels) for row in range(len(site))]
+    alike = similarity.lookalikes(first.thumbnails() + second.thumbnails())
+    return dataclasses.replace(
+        first,
+        records=first.records + second.records,
+        digests=first.digests + second.digests,
+        labels=labels,
+        lookalikes=[[list(places[index]) for index in indices] for indices in alike],
+    )
