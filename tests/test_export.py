@@ -172,8 +172,9 @@ def test_a_function_that_jax_no_longer_loads_names_the_cure(tmp_path):
 def test_an_export_cannot_name_a_file_to_run(tmp_path):
     write_export(random_model("tcri", {}), tmp_path)
     (tmp_path / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    index = tmp_path / "export.json"
-    index.write_text(index.read_text().replace('"tcri"', json.dumps(str(tmp_path / "mine.py"))))
+    index = exports.read_index(tmp_path)
+    index["network"]["head"]["method"] = str(tmp_path / "mine.py")
+    exports.FORMAT.write(tmp_path / "export.json", index)
     with pytest.raises(UserError, match="has no method"):
         restore(tmp_path)
     assert not (tmp_path / "ran").exists()
