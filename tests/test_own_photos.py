@@ -1,6 +1,7 @@
 """Under default settings, training on one's own photos erases nothing that carries the label, and scores honestly."""
 
 import json
+import re
 import shutil
 import sys
 import types
@@ -111,6 +112,9 @@ def test_eval_leaves_out_the_bursts_and_the_patients_that_training_had(tmp_path)
     (table := tmp_path / "labels.csv").write_text("\n".join(rows))
     workdir, _ = trained(table, **{"data.test_domains": "", "train.steps": 1})
     assert [*evaluate(workdir, data=table, given_split=True, backbone=BACKBONE)["test_images"].values()] == [6]
+    table.write_text("\n".join(row for row in rows if not re.match(r"test(\d\d|8)", row)))
+    with pytest.raises(UserError, match="Every picture of 'labels' is a near-duplicate"):
+        evaluate(workdir, data=table, given_split=True, backbone=BACKBONE)
 
 
 def test_a_site_of_test_images_alone_is_left_out_unless_it_is_the_target(root):

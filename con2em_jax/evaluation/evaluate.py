@@ -14,8 +14,8 @@ from con2em_jax.config.own_photos import OWN_DATA
 from con2em_jax.data.checks.findings import check_new_sites, left_out
 from con2em_jax.data.checks.listing import introduce, warn_of
 from con2em_jax.data.images.reading import stored_side
-from con2em_jax.data.pipeline.dataset import Dataset, Place
-from con2em_jax.data.pipeline.familiar import in_groups_of_training, repeats_of_training
+from con2em_jax.data.pipeline.dataset import Place
+from con2em_jax.data.pipeline.familiar import check_some_are_fresh, in_groups_of_training, repeats_of_training
 from con2em_jax.data.pipeline.groups import group_by_pattern
 from con2em_jax.data.pipeline.prepare import Cache
 from con2em_jax.data.pipeline.splits import Part, Splits, unsplit, without_seen
@@ -144,15 +144,16 @@ def _new_sites(model: Model, identity: Identity | Origin, path: PathLike, option
     side = model.reading.shrink_side or stored_side(model.network.image_size)
     reading = dataclasses.replace(model.reading.for_new_pictures(), shrink_side=side)
     sites = unsplit(dataclasses.replace(Cache.of(data), reading=reading).prepare(collection), model.classes)
-    repeats, acquainted = _met_in_training(sites.dataset, identity)
+    repeats, acquainted = _met_in_training(sites, identity)
     # A site may be wholly in known groups because it numbers its groups alike, and must still lose its repeats.
     sites = without_seen(without_seen(sites, repeats), acquainted)
     warn_of(check_new_sites(sites, repeats | acquainted) + left_out(collection.account))
     return sites
 
 
-def _met_in_training(new: Dataset, identity: Identity | Origin) -> tuple[set[Place], set[Place]]:
+def _met_in_training(sites: Splits, identity: Identity | Origin) -> tuple[set[Place], set[Place]]:
     """The pictures that repeat a shot which the model has learned from, and those in a group that it has."""
+    new = sites.dataset
     labelled = set(identity.adapted["labelled"] if isinstance(identity, Origin) and identity.adapted else ())
     taught = {(domain, row) for domain, row in new.places if new.digests[domain][row] in labelled}
     if (run := _training_splits(identity)) is None:
@@ -160,7 +161,9 @@ def _met_in_training(new: Dataset, identity: Identity | Origin) -> tuple[set[Pla
         return taught, set()
     with contextlib.suppress(UserError):  # the new files may be named otherwise
         new = group_by_pattern(new, identity.config.data.group_pattern)
-    return taught | repeats_of_training(new, run), in_groups_of_training(new, run)
+    repeats = repeats_of_training(new, run)
+    check_some_are_fresh(sites, run, repeats)
+    return taught | repeats, in_groups_of_training(new, run)
 
 
 def _training_splits(identity: Identity | Origin) -> Splits | None:

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from con2em_jax.base.errors import UserError
 from con2em_jax.data.images import similarity
 from con2em_jax.data.pipeline.bursts import is_named
 from con2em_jax.data.pipeline.copies import copies_across_sites
@@ -22,6 +23,18 @@ def repeats_of_training(new: Dataset, run: Splits) -> set[Place]:
     ]
     shots = (shot for shot in copies_across_sites(joined, rows) if not known.isdisjoint(shot))
     return {(domain - offset, row) for shot in shots for domain, row in shot if domain >= offset}
+
+
+def check_some_are_fresh(sites: Splits, run: Splits, repeats: set[Place]) -> None:
+    """Raises for a site that is all `repeats` and would pass for new. The training pictures themselves may be scored."""
+    learned = {run.dataset.digests[domain][row] for domain, row in places_of(run.train + run.validation)}
+    for part in sites.test:
+        are_learned = [sites.dataset.digests[part.domain][row] in learned for row in part.rows]
+        if places_of([part]) <= repeats and np.mean(are_learned) < 0.5:
+            raise UserError(
+                f"Every picture of {sites.dataset.domains[part.domain]!r} is a near-duplicate of one that the model"
+                " learned from, so they can't test it. Give pictures of other scenes."
+            )
 
 
 def in_groups_of_training(new: Dataset, run: Splits) -> set[Place]:
