@@ -92,8 +92,12 @@ def test_runs_fits_and_exports_predict_as_they_did(expected, capsys):
     assert "has changed" not in capsys.readouterr().err
 
     Path("tiny.py").write_text(Path("tiny.py").read_text().replace("tanh", "sin"))
-    restore("run", backbone="tiny.py")
-    assert "tiny.py has changed" in capsys.readouterr().err
+    if Path("run/code").exists():
+        with pytest.raises(UserError, match=r"tiny\.py has changed"):
+            restore("run", backbone="tiny.py")
+    else:  # an earlier run has no copy to go back to, and must still open
+        restore("run", backbone="tiny.py")
+        assert "tiny.py has changed" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -147,8 +151,9 @@ def test_a_sweep_goes_on_to_the_table_that_it_would_have_had(expected):
     if "metric" not in expected["table"]:  # release 0.1 lacked these keys, and did not say that one target is not all
         assert table["caveats"].pop()["kind"] == "targets"
         assert table.pop("metric") == "accuracy" and table["rows"][0].pop("worst")
-    assert "no colour jitter" in table["rows"][0].pop("changes")  # keys that no release had
-    assert all(caveat.pop("mark") for caveat in table["caveats"])
+    if "changes" not in expected["table"]["rows"][0]:  # release 0.2 lacked these too
+        assert "no colour jitter" in table["rows"][0].pop("changes")
+        assert all(caveat.pop("mark") for caveat in table["caveats"])
     assert table == expected["table"]
 
 

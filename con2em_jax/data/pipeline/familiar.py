@@ -26,7 +26,7 @@ def repeats_of_training(new: Dataset, run: Splits) -> set[Place]:
 
 
 def check_some_are_fresh(sites: Splits, run: Splits, repeats: set[Place]) -> None:
-    """Raises for a site that is all `repeats` and would pass for new. The training pictures themselves may be scored."""
+    """Raises for a site that is all `repeats` and would pass for new. Training pictures may be scored."""
     learned = {run.dataset.digests[domain][row] for domain, row in places_of(run.train + run.validation)}
     for part in sites.test:
         are_learned = [sites.dataset.digests[part.domain][row] in learned for row in part.rows]
