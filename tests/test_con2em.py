@@ -16,7 +16,7 @@ from con2em_jax.con2em.bank import empty_bank
 from con2em_jax.con2em.classifier import BANDWIDTHS, RELATIVE_BANDWIDTHS, DistributionClassifier, squared_distances
 from con2em_jax.con2em.loss import Draws
 from con2em_jax.con2em.statistics import Gaussian, tied_statistics
-from con2em_jax.models.affine import affine
+from con2em_jax.encoders.affine import affine
 from tests import toys
 
 REFERENCE = toys.reference("con2em")
