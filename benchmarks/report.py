@@ -12,7 +12,7 @@ import numpy as np
 
 from con2em_jax import load_config
 from con2em_jax.data.sources.catalog import BENCHMARKS
-from con2em_jax.storage import details, layout
+from con2em_jax.storage import details, layout, results
 from con2em_jax.storage.details import Confusion, Sample
 from con2em_jax.storage.identity import FORMAT
 
@@ -40,7 +40,7 @@ def write_runs(folder: Path, name: str, rng: np.random.Generator) -> None:
         (path := folder / name / method / str(target) / f"{trial}-{draw}").mkdir(parents=True)
         config |= {"trial": trial, "seed": trial, "draw": draw}
         config["train"] |= {"learning_rate": rng.uniform(), "weight_decay": rng.uniform()}
-        identity = {"format": FORMAT.name, "format_version": FORMAT.version, "config": config, "method_sha256": ""}
+        identity = {"config": config, "method_sha256": ""}
         identity |= {"weights": {"sha256": ""}, "data": {"fingerprint": "", "images": dict(benchmark.domains)}}
         args = {"dataset": benchmark.title, "algorithm": method, "test_envs": [target], "hparams_seed": draw}
         parts = [*(f"env{index}_out" for index in domains), f"env{target}_in"]
@@ -49,10 +49,10 @@ def write_runs(folder: Path, name: str, rng: np.random.Generator) -> None:
         fixed = {"select_by": "accuracy", "args": args, "hparams": config["train"]}
         lines = ({"step": step, **dict(zip(keys, rng.random(len(keys)), strict=True)), **fixed} for step in STEPS)
         (path / layout.RECORDS).write_text("".join(json.dumps(line) + "\n" for line in lines))
-        (path / layout.CONFIG).write_text(json.dumps(identity))
-        (path / layout.DONE).touch()
+        (path / layout.CONFIG).write_text(FORMAT.text(identity))
         for file, source in shared.items():
             (path / file).hardlink_to(source)
+        results.mark_done(path)
 
 
 def main() -> None:

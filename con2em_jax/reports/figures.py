@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from sklearn.manifold import TSNE
+from threadpoolctl import threadpool_limits
 
 from con2em_jax.base.text import printable, slug
 from con2em_jax.rendering.drawing import Drawing, colours, panels, short, style
@@ -173,7 +174,8 @@ def _confusion(row: Row, targets: Targets) -> tuple[list[str], np.ndarray] | Non
 def _in_the_plane(features: np.ndarray) -> np.ndarray:
     """The t-SNE [n, 2] of features [n, F]."""
     perplexity = min(30, (len(features) - 1) / 3)  # a point can't have more neighbours than there are points
-    return TSNE(perplexity=perplexity, max_iter=500, init="random", random_state=0).fit_transform(np.float32(features))
+    with threadpool_limits(1):  # figures are drawn in several processes already
+        return TSNE(perplexity=perplexity, max_iter=500, init="random", random_state=0).fit_transform(features)
 
 
 def _embeddings(table: Table, rows: Sequence[Row], targets: Targets) -> Drawing | None:
