@@ -62,7 +62,7 @@ class Maker:
         }
         with files.writing_to(path.parent), files.scratch_folder(path.with_name(f".{path.name}")) as scratch:
             home = Workdir(scratch)
-            home.write_identity(dataclasses.replace(self._identity, config=unflatten(settings)))
+            dataclasses.replace(self._identity, config=unflatten(settings)).write(scratch)
             combinations.write(scratch, way, *([member.source for member in own] for own in (self._members, used)))
             home.save(steps, {PREDICTOR: variables}, {})
             home.add_record(record, *details_of(splits, parts, scores))

@@ -15,10 +15,10 @@ from con2em_jax.data.checks.findings import check_new_sites, left_out
 from con2em_jax.data.checks.listing import introduce, warn_of
 from con2em_jax.data.images.reading import stored_side
 from con2em_jax.data.pipeline.dataset import Place
-from con2em_jax.data.pipeline.familiar import check_some_are_fresh, in_groups_of_training, repeats_of_training
+from con2em_jax.data.pipeline.familiar import check_some_are_fresh, repeats_of_training
 from con2em_jax.data.pipeline.groups import group_by_pattern
 from con2em_jax.data.pipeline.prepare import Cache
-from con2em_jax.data.pipeline.splits import Part, Splits, unsplit, without_seen
+from con2em_jax.data.pipeline.splits import Part, Splits, in_groups_of_training, unsplit, without_seen
 from con2em_jax.data.sources.locate import find_sites
 from con2em_jax.data.sources.options import Options, parse_columns, parse_layout
 from con2em_jax.data.task import Task

@@ -21,11 +21,13 @@ from flax import serialization, traverse_util
 
 from con2em_jax.base import files
 from con2em_jax.base.errors import UserError, first_line
+from con2em_jax.storage import seals
 from con2em_jax.storage.damage import DamagedError
 from con2em_jax.storage.layout import CHECKPOINTS
 
 PREDICTOR, TRAINING = "predictor", "training"
 _PROGRESS = "progress.json"
+_SEAL = "own"  # the key of that file's checksum of itself
 
 
 class Checkpoints:
@@ -48,7 +50,7 @@ class Checkpoints:
                     stored = traverse_util.unflatten_dict(_leaves(tree))
                     checkpointer.save(partial / item, args=ocp.args.PyTreeSave(stored))
                 content = {**progress, "files": {item: _file_checksums(partial / item) for item in trees}}
-                files.write_atomically(partial / _PROGRESS, json.dumps(content | {"own": _json_checksum(content)}))
+                files.write_atomically(partial / _PROGRESS, json.dumps(seals.sealed(content, _SEAL)))
                 partial.rename(self.folder / str(step))
             finally:
                 self.remove_leftovers()
@@ -139,8 +141,10 @@ def _checked_progress(checkpoint: Path, items: Sequence[str]) -> dict[str, Any]:
         raise ValueError(f"{_PROGRESS} is missing or cut short") from error
     if _is_version_1(progress):
         return progress
-    if progress.pop("own", None) != _json_checksum(progress):
-        raise ValueError(f"{_PROGRESS} differs from its checksum")
+    try:
+        progress = seals.unsealed(progress, _SEAL)
+    except ValueError as error:
+        raise ValueError(f"{_PROGRESS} differs from its checksum") from error
     saved = progress.pop("files")
     for item in items:
         found = _file_checksums(checkpoint / item)
@@ -157,10 +161,6 @@ def _is_version_1(progress: Mapping[str, Any]) -> bool:
 def _file_checksums(folder: Path) -> dict[str, int]:
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): zlib.crc32(path.read_bytes()) for path in paths}
-
-
-def _json_checksum(content: Mapping[str, Any]) -> int:
-    return zlib.crc32(json.dumps(content).encode())
 
 
 def _array_checksum(tree: Any) -> int:

@@ -8,14 +8,15 @@ from typing import Any
 SEAL = "checksum"
 
 
-def sealed(content: Mapping[str, Any]) -> dict[str, Any]:
-    return {**content, SEAL: _checksum(content)}
+def sealed(content: Mapping[str, Any], seal: str = SEAL) -> dict[str, Any]:
+    """The content with its checksum under the key `seal`."""
+    return {**content, seal: _checksum(content)}
 
 
-def unsealed(content: Mapping[str, Any]) -> dict[str, Any]:
+def unsealed(content: Mapping[str, Any], seal: str = SEAL) -> dict[str, Any]:
     """The content without its checksum. Raises a `ValueError` unless it is as it was sealed."""
-    rest = {key: value for key, value in content.items() if key != SEAL}
-    if content.get(SEAL) != _checksum(rest):
+    rest = {key: value for key, value in content.items() if key != seal}
+    if content.get(seal) != _checksum(rest):
         raise ValueError("it differs from its checksum")
     return rest
 

@@ -96,9 +96,6 @@ class Workdir:
         begun = self.checkpoints.steps() or any((self.path / name).exists() for name in (RECORDS, DIVERGED))
         return Identity.read(self.path) if begun else None
 
-    def write_identity(self, identity: Identity) -> None:
-        identity.write(self.path)
-
     def keep_code(self, named: Iterable[str]) -> None:
         """Copies the user's files, and those that they import, so that there is a way back from an edit."""
         for file in filter(user_code.is_file, named):

@@ -86,7 +86,6 @@ class Training:
         self._weights_sha256: str | None = None
         self._progress: dict[str, Any] | None = None
         self._code_sha256 = ""
-        self._augmentation_sha256: str | None = None
 
     def complete(self) -> dict[str, Any]:
         if self.config.model.frozen and jax.process_count() > 1:
@@ -135,11 +134,9 @@ class Training:
         method, backbone = self.config.method.name, self.config.model.backbone
         if not self._stored:
             self._code_sha256 = code_hash(method, revision_of(method), backbone)
-            self._augmentation_sha256 = file_hash(self.config.data.augmentation)
             return None
         self.workdir.refuse(data_differences(self._stored.data, self.task.dataset.describe()))
         self._code_sha256 = check_same_code(self._stored, self.config, self.workdir)
-        self._augmentation_sha256 = self._stored.augmentation_sha256
         summary = self.workdir.outcome(self.config.train.steps)
         if not summary or self.workdir.find_damage():  # which resuming names and mends
             return None
@@ -188,10 +185,10 @@ class Training:
             method_title=setup.method.title,
             method_sha256=self._code_sha256,
             own_predictor=bool(setup.head.method),
-            augmentation_sha256=self._augmentation_sha256,
+            augmentation_sha256=file_hash(self.config.data.augmentation),
             encoder_sha256=file_hash(self.config.model.backbone),
         )
-        self.workdir.write_identity(identity)
+        identity.write(self.workdir.path)
         if not self._stored:
             self.workdir.keep_code(self.config[key] for key in CODE_SETTINGS)
         return state

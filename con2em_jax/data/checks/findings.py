@@ -10,7 +10,7 @@ import numpy as np
 from con2em_jax.data.checks.pixels import pixel_findings
 from con2em_jax.data.pipeline.bursts import is_named
 from con2em_jax.data.pipeline.dataset import Dataset, Place
-from con2em_jax.data.pipeline.splits import Part, Splits
+from con2em_jax.data.pipeline.splits import Splits, places_of
 from con2em_jax.data.sources.catalog import Benchmark
 from con2em_jax.data.sources.collection import Account
 from con2em_jax.data.sources.names import split_named
@@ -67,7 +67,7 @@ def left_out(account: Account | None) -> list[Finding]:
 def check_new_sites(sites: Splits, seen: Collection[Place]) -> list[Finding]:
     """The findings on images that are only scored, by a model that has `seen` these, or their like."""
     dataset = sites.dataset
-    leaks = [dataset.paths[domain][row] for domain, row in _places(sites.test) if (domain, row) in seen]
+    leaks = [dataset.paths[domain][row] for domain, row in sorted(places_of(sites.test)) if (domain, row) in seen]
     found = [
         *_files(dataset),
         Finding("leak", "The model has learned from these pictures or their groups, so they are no test", leaks),
@@ -218,10 +218,6 @@ def _roles(splits: Splits) -> list[np.ndarray]:
         for part in parts:
             roles[part.domain][part.rows] = role
     return roles
-
-
-def _places(parts: Sequence[Part]) -> Iterator[Place]:
-    return ((part.domain, row) for part in parts for row in part.rows.tolist())
 
 
 def _sets(keys: list[list[str]]) -> dict[str, list[Place]]:

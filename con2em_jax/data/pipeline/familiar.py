@@ -6,7 +6,6 @@ import numpy as np
 
 from con2em_jax.base.errors import UserError
 from con2em_jax.data.images import similarity
-from con2em_jax.data.pipeline.bursts import is_named
 from con2em_jax.data.pipeline.copies import copies_across_sites
 from con2em_jax.data.pipeline.dataset import Dataset, Place
 from con2em_jax.data.pipeline.splits import Splits, places_of
@@ -35,13 +34,6 @@ def check_some_are_fresh(sites: Splits, run: Splits, repeats: set[Place]) -> Non
                 f"Every picture of {sites.dataset.domains[part.domain]!r} is a near-duplicate of one that the model"
                 " learned from, so they can't test it. Give pictures of other scenes."
             )
-
-
-def in_groups_of_training(new: Dataset, run: Splits) -> set[Place]:
-    """The pictures of `new` whose group has the name of one that the `run` trained or validated on."""
-    known = {run.dataset.groups[domain][row] for domain, row in places_of(run.train + run.validation)}
-    known = set(filter(is_named, known))
-    return {(domain, row) for domain, row in new.places if new.groups[domain][row] in known}
 
 
 def _side_by_side(first: Dataset, second: Dataset) -> Dataset:

@@ -72,13 +72,14 @@ def ingest(
 
     folder = builder.write([examples(domain) for domain in range(len(items))], len(classes), scratch)
     paths = columns["paths"]
+    groups_bursts = not (collection.generated or reading.is_of_benchmark)  # a benchmark keeps the protocol's split
     index = {
         "fingerprint": fingerprint,
         "domains": collection.domains,
         "spellings": list(classes.values()),
         **columns,
         "lookalikes": [] if collection.generated else _places(similarity.lookalikes(b"".join(thumbnails)), paths),
-        "site_lookalikes": [[] if collection.generated else similarity.lookalikes(site) for site in thumbnails],
+        "site_lookalikes": [similarity.lookalikes(site) if groups_bursts else [] for site in thumbnails],
         "unreadable": unreadable,
         "cut_short": cut_short,
         "remarks": remarks,

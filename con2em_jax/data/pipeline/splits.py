@@ -11,7 +11,7 @@ import numpy as np
 
 from con2em_jax.base.errors import UserError
 from con2em_jax.config.defaults import SETTINGS
-from con2em_jax.data.pipeline.bursts import bursts_at, group_bursts
+from con2em_jax.data.pipeline.bursts import bursts_at, group_bursts, is_named
 from con2em_jax.data.pipeline.copies import copies_across_sites
 from con2em_jax.data.pipeline.dataset import Dataset, Place
 from con2em_jax.data.pipeline.groups import group_by_pattern, take_given_split
@@ -208,6 +208,13 @@ def without_seen(sites: Splits, seen: Collection[Place]) -> Splits:
     return dataclasses.replace(sites, test=test, unscored=[*sites.unscored, *unscored])
 
 
+def in_groups_of_training(new: Dataset, run: Splits) -> set[Place]:
+    """The pictures of `new` whose group has the name of one that the `run` trained or validated on."""
+    known = {run.dataset.groups[domain][row] for domain, row in places_of(run.train + run.validation)}
+    known = set(filter(is_named, known))
+    return {(domain, row) for domain, row in new.places if new.groups[domain][row] in known}
+
+
 def _fresh_or_whole(part: Part, repeats: Collection[Place]) -> Part:
     fresh = part.without(repeats)
     return fresh if len(fresh.rows) else part
@@ -215,7 +222,6 @@ def _fresh_or_whole(part: Part, repeats: Collection[Place]) -> Part:
 
 def _without_repeats(splits: Splits) -> Splits:
     """Groups keep most repeats on one side. This takes out the rest: those across sites, or across a given split."""
-
     dataset = splits.dataset
 
     def repeats_of(known: Sequence[Part], scored: Sequence[Part]) -> set[Place]:
@@ -239,9 +245,7 @@ def _without_repeats(splits: Splits) -> Splits:
     test, oracle = ([_fresh_or_whole(part, seen) for part in parts] for parts in (splits.test, splits.oracle))
 
     # Where every group of a target is in the sources, the sites most likely just number their groups alike.
-    groups = dataset.groups
-    known_groups = {groups[domain][row] for domain, row in places_of(splits.train + splits.validation)} - {""}
-    acquainted = {(domain, row) for domain, row in places_of(test + oracle) if groups[domain][row] in known_groups}
+    acquainted = in_groups_of_training(dataset, splits)
     test, oracle = ([_fresh_or_whole(part, acquainted) for part in parts] for parts in (test, oracle))
 
     unscored = places_of(splits.validation + splits.test + splits.oracle) - places_of(validation + test + oracle)
