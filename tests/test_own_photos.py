@@ -144,6 +144,16 @@ def test_a_frozen_run_refuses_an_encoder_whose_library_has_changed(photos, tmp_p
             use()
 
 
+def test_a_start_that_saved_nothing_binds_no_later_run_to_its_encoder(photos, tmp_path):
+    settings = SMALL | {"data.root": str(photos), "train.steps": 2}
+    train(load_config("folder_frozen:erm", settings), tmp_path / "frozen")
+    workdir = tmp_path / "run"
+    shutil.copytree(tmp_path / "frozen/code", workdir / "code")
+    shutil.copy(tmp_path / "frozen/config.json", workdir)
+    config = load_config("folder:erm", settings)
+    assert train(config, workdir) == train(config, workdir)
+
+
 def test_a_fixed_camera_is_no_burst(tmp_path):
     bench = scene(np.random.default_rng(1))
 

@@ -19,7 +19,7 @@ from con2em_jax.storage.checkpoints import PREDICTOR, TRAINING, Checkpoints
 from con2em_jax.storage.damage import UNUSED, DamagedError, set_aside
 from con2em_jax.storage.formats import LaterFormatError
 from con2em_jax.storage.identity import FORMAT, Identity
-from con2em_jax.storage.layout import ANSWERS, CODE, CONFIG, DIVERGED, DONE, DROPPED, LOCK, RECORDS, SUMMARY
+from con2em_jax.storage.layout import ANSWERS, CODE, CONFIG, DIVERGED, DONE, DROPPED, LOCK, PROBE, RECORDS, SUMMARY
 
 KEEP = ("all", "model", "records")  # what a run that has ended can be cut down to
 # What may be in a directory that holds no run: a scheduler's early logs, and what is left of a run that was set aside.
@@ -98,6 +98,8 @@ class Workdir:
 
     def keep_code(self, named: Iterable[str]) -> None:
         """Copies the user's files, and those that they import, so that there is a way back from an edit."""
+        with files.writing_to(self.path):
+            (self.path / PROBE).unlink(missing_ok=True)  # that of an earlier start, which may have had another encoder
         for file in filter(user_code.is_file, named):
             neighbours.read(files.absolute(file)).copy_to(self.path / CODE)
 
