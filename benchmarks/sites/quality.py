@@ -23,15 +23,15 @@ class Encoded(NamedTuple):
     solver: Solver
 
 
-def encoded(root: Path, prompt: str, encoder: str, most: int, scratch: Path) -> Encoded:
-    """Encodes a seeded sample of each site."""
+def encoded(root: Path, prompt: str, encoder: str, most: int, scratch: Path, dtype: str = "") -> Encoded:
+    """Encodes a seeded sample of each site. Without a `prompt` or a `dtype`, it takes the default."""
     with (manifest := scratch / f"{root.name}.csv").open("w", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["path", "label", "site"])
         for site in sorted(path for path in root.iterdir() if path.is_dir()):
             writer.writerows([path, path.parent.name, site.name] for path in _even_sample(site, most))
-    settings = {"data.root": manifest, "model.weights": encoder}
-    config = recipes.solving(settings | ({"model.prompt": prompt} if prompt else {}))
+    settings = {"data.root": manifest, "model.weights": encoder, "model.prompt": prompt, "model.dtype": dtype}
+    config = recipes.solving({key: value for key, value in settings.items() if value})
     task = Task.find(config.data, config.trial)
     return Encoded(task.domains, SolvedLearner([config], task.splits).solver)
 

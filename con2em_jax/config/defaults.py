@@ -43,7 +43,7 @@ SETTINGS = {
     "model.description": Setting(""),
     "model.head": Setting("random", choices=("random", "names", "probe")),
     "model.prompt": Setting("an image of a {}."),
-    "model.dtype": Setting("float32", choices=("float32", "bfloat16")),
+    "model.dtype": Setting("float32", choices=("float32", "bfloat16", "int8")),
     "model.dropout": Setting(0.0, FRACTION),
     "model.frozen": Setting(False),
     "model.frozen_stages": Setting(0, at_least(0)),

@@ -10,6 +10,7 @@ from jax import Array
 
 from con2em_jax.encoders.ops import laid_out
 from con2em_jax.encoders.precision import widen
+from con2em_jax.onnx.tracing import as_one_operator
 from con2em_jax.runtime import determinism
 
 
@@ -18,12 +19,19 @@ def attend(q: Array, k: Array, v: Array, causal: bool = False) -> Array:
 
     If `causal`, query i sees only the keys up to i.
     """
+    if causal:
+        return _by_products(q, k, v, causal=True)
     is_export = jax.export.is_symbolic_dim(q.shape[0])  # which must run on any platform
     # The fused kernel never stores the [T, T] weights. It takes no float32, and its gradient sums in any order.
-    suits_kernel = q.dtype == "bfloat16" and q.shape == k.shape and q.shape[-1] % 8 == 0 and not causal
+    suits_kernel = q.dtype == "bfloat16" and q.shape == k.shape and q.shape[-1] % 8 == 0
     if suits_kernel and not is_export and not determinism.is_on() and has_fused_kernel():
         return _fused(q, k, v)
-    return _by_products(q, k, v, causal)
+    return _attention(q, k, v)
+
+
+@as_one_operator
+def _attention(q: Array, k: Array, v: Array) -> Array:
+    return _by_products(q, k, v, causal=False)
 
 
 def _by_products(q: Array, k: Array, v: Array, causal: bool) -> Array:
@@ -45,12 +53,12 @@ def _fused(q: Array, k: Array, v: Array) -> Array:
 
 def _fused_forward(*inputs: Array) -> tuple[Array, Any]:
     output, pull_back = jax.vjp(_by_cudnn, *jax.lax.stop_gradient(inputs))
-    return _with_derivative_of(functools.partial(_by_products, causal=False), output, inputs), (pull_back, inputs)
+    return _with_derivative_of(_attention, output, inputs), (pull_back, inputs)
 
 
 def _fused_backward(saved: Any, cotangent: Array) -> tuple[Array, ...]:
     def by_products(cotangent: Array, *inputs: Array) -> tuple[Array, ...]:
-        return jax.vjp(functools.partial(_by_products, causal=False), *inputs)[1](cotangent)
+        return jax.vjp(_attention, *inputs)[1](cotangent)
 
     pull_back, inputs = saved
     return _with_derivative_of(by_products, pull_back(jax.lax.stop_gradient(cotangent)), (cotangent, *inputs))

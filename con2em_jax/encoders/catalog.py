@@ -1,5 +1,6 @@
 """The encoders that a config can name. To add a family, give it a file and list it here."""
 
+import dataclasses
 import json
 import re
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from con2em_jax.base.errors import UserError, unknown_name
 from con2em_jax.config import user_code
 from con2em_jax.encoders import clip, convnext, dinov2, mnist, resnet, siglip, user_encoder, vit
 from con2em_jax.encoders.description import IMAGENET_MEAN, IMAGENET_STD, Encoder, Family, Preprocessing
+from con2em_jax.encoders.transformer import Transformer
 from con2em_jax.encoders.weights import ModelFiles
 from con2em_jax.runtime import console
 
@@ -31,8 +33,14 @@ def find_encoder(
 ) -> Encoder:
     """Makes the encoder for a `backbone`, which is one of ours, a user's file, or `auto` with what `describe` gave.
 
-    `dtype` is the type of the activations. Parameters are float32, and features at least that.
+    `dtype` is the type of the activations, or for int8 of the dense layers' operands. Parameters are float32, and
+    features at least that.
     """
+    if dtype == "int8":
+        encoder = find_encoder(backbone, "float32", image_size, inputs, description)
+        if not has_int8(encoder):
+            raise UserError(f"int8 is for our transformers, and {encoder.name} is none. Set model.dtype to float32.")
+        return dataclasses.replace(encoder, is_int8=True)
     if backbone == AUTO:
         return _from_description(description, dtype, image_size)
     if family := BACKBONES.get(backbone):
@@ -47,6 +55,11 @@ def find_encoder(
     if inputs == "red_green":
         mean, std = (0, 0), (1, 1)
     return _check_image_size(Encoder(backbone, module, Preprocessing(image_size, mean, std), family))
+
+
+def has_int8(encoder: Encoder) -> bool:
+    """Tells whether an encoder can run in int8."""
+    return bool(encoder.family) and isinstance(encoder.module, Transformer)
 
 
 def encoder_of(config: ConfigDict) -> Encoder:
@@ -86,13 +99,15 @@ def from_json(content: Mapping[str, Any]) -> Encoder:
     family = FAMILIES[content["family"]]
     module = family.module(**_with_tuples(content["architecture"]))
     preprocessing = Preprocessing(**_with_tuples(content["preprocessing"]))
-    return Encoder(content["name"], module, preprocessing, family, content.get("layered", False))
+    return Encoder(content["name"], module, preprocessing, family, content.get("layered", False), content.get("int8", False))
 
 
 def check_encoder_settings(model: ConfigDict, image_size: int, inputs: str) -> None:
     """Refuses `model.*` settings that can't make an encoder. It reads no weights, and runs no file."""
     if not model.weights:
         raise UserError("model.weights is empty. Give a Hugging Face name, a local path, or 'none'.")
+    if model.dtype == "int8" and not model.frozen:
+        raise UserError("An encoder can't learn in int8. Set model.frozen to true, or model.dtype to bfloat16.")
     if user_code.is_file(model.backbone):
         return
     if model.backbone != AUTO:

@@ -81,6 +81,12 @@ class Encoder:
     preprocessing: Preprocessing
     family: Family | None = None  # None for a user's encoder
     is_layered: bool = False
+    is_int8: bool = False  # whether onnxruntime runs it, with dense layers in integers. In JAX it is then float32
+
+    @property
+    def precision(self) -> str:
+        """Its `model.dtype`."""
+        return "int8" if self.is_int8 else self.module.dtype if self.family else "float32"
 
     def features(self, variables: Mapping[str, Any], images: jax.Array) -> jax.Array:
         """Encodes preprocessed images [n, H, W, C] to features [n, F].
@@ -154,8 +160,9 @@ class Encoder:
             fields = [field.name for field in dataclasses.fields(self.module) if field.name not in ("name", "parent")]
             architecture = {name: getattr(self.module, name) for name in fields}
             content = {"name": self.name, "family": self.family.name, "architecture": architecture}
-        layered = {"layered": True} if self.is_layered else {}  # the others' feature stores are named without it
-        return content | {"preprocessing": self.preprocessing._asdict()} | layered
+        content["preprocessing"] = self.preprocessing._asdict()
+        # Only those that hold are written, since this names the feature stores.
+        return content | {name: True for name, holds in [("layered", self.is_layered), ("int8", self.is_int8)] if holds}
 
 
 def for_transformers(

@@ -5,13 +5,16 @@ The choice is made when a program is lowered, for values and gradients alike, so
 """
 
 from functools import partial
+from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from con2em_jax.encoders.cpu import convolution, kernels
 from con2em_jax.encoders.precision import widen
+from con2em_jax.onnx.tracing import as_one_operator
 from con2em_jax.runtime.fusion import unfused
 
 
@@ -49,9 +52,22 @@ def patch_conv(x: Array, kernel: Array) -> Array:
     return jnp.einsum("nhpwqc,pqco->nhwo", patches, kernel.astype(x.dtype))
 
 
+@as_one_operator
 def gelu(x: Array) -> Array:
     """Computes x·Φ(x) by erf, as in PyTorch. JAX's takes erfc, which costs a CPU four times as much."""
     return (0.5 * widen(x) * (1 + lax.erf(widen(x) * 0.5**0.5))).astype(x.dtype)
+
+
+@as_one_operator
+def tanh_gelu(x: Array) -> Array:
+    """Computes GELU's approximation by tanh."""
+    return nn.gelu(x, approximate=True)
+
+
+@as_one_operator
+def layer_norm(x: Array, scale: Array, bias: Array, epsilon: float) -> Any:
+    """Normalises the last axis, in the type of `x`."""
+    return nn.LayerNorm(epsilon, dtype=x.dtype).apply({"params": {"scale": scale, "bias": bias}}, x)
 
 
 # Each function below is under `jit` so that layers of the same shape are traced once.

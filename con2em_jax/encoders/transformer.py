@@ -5,7 +5,6 @@ Vaswani et al., *Attention Is All You Need*, arXiv 1706.03762, with each norm be
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -24,7 +23,7 @@ NORMAL = nn.initializers.truncated_normal(0.02)
 # By their names in transformers, but for "swiglu", which halves the width.
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": ops.gelu,
-    "gelu_pytorch_tanh": partial(nn.gelu, approximate=True),
+    "gelu_pytorch_tanh": ops.tanh_gelu,
     "quick_gelu": lambda x: x * nn.sigmoid(1.702 * x),
     "swiglu": lambda x: nn.silu(x[..., : x.shape[-1] // 2]) * x[..., x.shape[-1] // 2 :],
 }
@@ -36,9 +35,21 @@ def dense(x: Array, width: int, name: str, use_bias: bool = True) -> Array:
     return nn.Dense(width, use_bias, kernel_init=NORMAL, dtype=x.dtype, dot_general=product, name=name)(x)
 
 
+class LayerNorm(nn.Module):
+    """Normalises the last axis, in the type of its input."""
+
+    epsilon: float
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        scale = self.param("scale", nn.initializers.ones, x.shape[-1:], jnp.float32)
+        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:], jnp.float32)
+        return ops.layer_norm(x, scale, bias, self.epsilon)
+
+
 def layer_norm(x: Array, epsilon: float, name: str) -> Array:
-    """Applies a new layer norm of the calling module, in the type of `x`."""
-    return nn.LayerNorm(epsilon, dtype=x.dtype, name=name)(x)
+    """Applies a new layer norm of the calling module."""
+    return LayerNorm(epsilon, name=name)(x)
 
 
 def attention(queries: Array, x: Array, head_width: int, qkv_bias: bool = True, causal: bool = False) -> Array:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
@@ -19,6 +20,7 @@ from con2em_jax.encoders.description import Encoder
 from con2em_jax.encoders.precision import widen
 from con2em_jax.features import probe
 from con2em_jax.features.store import FeatureStore
+from con2em_jax.onnx.tracing import trace
 from con2em_jax.runtime import console, privacy, threads
 from con2em_jax.runtime.devices import Devices, few_images_at_once, gather
 from con2em_jax.runtime.memory import explain_exhaustion
@@ -94,10 +96,9 @@ class Extractor:
         return np.stack([found[digest] for digest in digests])
 
     def _agrees_with(self, folder: Path) -> bool:
-        is_bfloat16 = bool(self.encoder.family) and self.encoder.module.dtype == "bfloat16"
         with contextlib.suppress(OSError, ValueError):  # its probe is missing or damaged
             stored = np.frombuffer((folder / _PROBE).read_bytes(), "<f4").reshape(self.probed.shape)
-            return probe.agree(stored, self.probed, is_bfloat16)
+            return probe.agree(stored, self.probed, self.encoder.precision)
         return False
 
     def _encode(self, images: Iterable[np.ndarray]) -> np.ndarray:
@@ -108,6 +109,10 @@ class Extractor:
 
     def _run(self, images: Iterable[np.ndarray]) -> np.ndarray:
         """Encodes images that are each uint8 [H, W, 3], to [n, F]."""
+        if self.encoder.is_int8:
+            with ThreadPoolExecutor(threads.count_workers(0)) as pool:
+                return np.stack(list(pool.map(self._in_int8, images)))
+
         places, program = self._devices.places(self.batch_size), self._program
 
         def encode(batch: list[np.ndarray]) -> np.ndarray:
@@ -116,6 +121,20 @@ class Extractor:
 
         with explain_exhaustion(self._share), ThreadPoolExecutor(self._batches_at_once) as pool:
             return np.concatenate(list(pool.map(encode, threads.pieces(images, self.batch_size))))
+
+    @functools.cached_property
+    def _in_int8(self) -> Callable[[np.ndarray], np.ndarray]:
+        """The function from one image to its features [F]. XLA's products of integers are no faster than floats'."""
+        from con2em_jax.onnx.rules import translate  # training does without these libraries
+        from con2em_jax.onnx.session import Session
+
+        def features(pixels: jax.Array) -> dict[str, jax.Array]:
+            variables = jax.tree.map(jnp.asarray, self._variables)
+            return {"features": self.encoder.features(variables, self.encoder.preprocessing(pixels))}
+
+        example = probe.pictures(self.encoder.preprocessing.size)[0]
+        session = Session(translate(trace(features, example), {}, in_int8=True), batch_size=1)
+        return lambda image: session(image[None])["features"][0]
 
     @functools.cached_property
     def _program(self) -> Callable[[jax.Array], jax.Array]:

@@ -22,8 +22,8 @@ Answers = Mapping[str, np.ndarray]  # the fixed pictures' "features" [4, F], and
 
 OF_RUN = Path(layout.CODE, models.PROBE)  # in a work directory
 # The share of a feature's spread over the pictures by which rounding may move it. docs/cache.md has measurements.
-_TOLERANCE, _BFLOAT16_TOLERANCE = 0.01, 0.25
-_LIBRARIES = ("jax", "jaxlib", "flax", "numpy", "pillow", "safetensors", "tokenizers")
+_TOLERANCES = {"float32": 0.01, "bfloat16": 0.25, "int8": 0.25}
+_LIBRARIES = ("jax", "jaxlib", "flax", "numpy", "onnxruntime", "pillow", "safetensors", "tokenizers")
 
 
 def pictures(size: int) -> list[np.ndarray]:
@@ -34,10 +34,10 @@ def pictures(size: int) -> list[np.ndarray]:
 
 
 def check_unchanged(
-    stored: Answers, answers: Answers, user_files: Sequence[Path], folder: Path, is_bfloat16: bool = False
+    stored: Answers, answers: Answers, user_files: Sequence[Path], folder: Path, precision: str = "float32"
 ) -> None:
     """Raises unless the user's files still give the answers that were stored with the run or the model in `folder`."""
-    if changed := [name for name in sorted(stored) if not agree(stored[name], answers[name], is_bfloat16)]:
+    if changed := [name for name in sorted(stored) if not agree(stored[name], answers[name], precision)]:
         raise UserError(
             f"{' or '.join(map(str, user_files))}, or something that it imports, has changed: it gives other"
             f" {changed[0]} than when {folder} was made. Change it back, or start again in a new --workdir."
@@ -52,11 +52,11 @@ def of_run(workdir: Path) -> Answers:
         return {}
 
 
-def agree(stored: np.ndarray, probed: np.ndarray, is_bfloat16: bool = False) -> bool:
+def agree(stored: np.ndarray, probed: np.ndarray, precision: str = "float32") -> bool:
     """Compares each feature by its own spread, so that a large or a constant one hides no change in the others."""
     if stored.shape != probed.shape:
         return False
-    spread, tolerance = probed.std(axis=0), _BFLOAT16_TOLERANCE if is_bfloat16 else _TOLERANCE
+    spread, tolerance = probed.std(axis=0), _TOLERANCES[precision]
     allowed = tolerance * (spread + np.median(spread))  # the median is for the features that hardly move
     return bool(np.allclose(stored, probed, rtol=1e-5, atol=allowed))
 

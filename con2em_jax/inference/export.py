@@ -1,7 +1,6 @@
 """Stores a model for other machines and libraries, without anything of its training data."""
 
 import dataclasses
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ from con2em_jax.base.errors import UserError
 from con2em_jax.base.files import PathLike
 from con2em_jax.features import probe
 from con2em_jax.inference.model import Model
+from con2em_jax.inference.onnx_file import onnx_file
 from con2em_jax.inference.restore import open_model, restore
 from con2em_jax.inference.serialized import SerializedNetwork, serialize
 from con2em_jax.inference.stored import save_model
@@ -39,13 +39,11 @@ def export(
 
     Args:
       out: the folder to write. By default it is `export` in the work directory.
-      onnx: whether to write `model.onnx` too, which takes the extra of that name.
+      onnx: whether to write `model.onnx` too.
       jax: whether to write the JAX function `model.jax` too.
     """
     path = files.local(workdir)
     folder = files.local(out) if out else path / "export"
-    if onnx:
-        _onnx_writer()  # so that a missing extra is named before the folder is made
     model, origin = open_model(path, step, method=method, backbone=backbone)
 
     with claim(folder, "export") as earlier:
@@ -67,7 +65,7 @@ def write_export(
     """Stores the model in the forms that `export` describes, with only the public part of its origin."""
     network, more_forms = model.network, {}
     if onnx:
-        more_forms[models.ONNX] = _onnx_writer()(model)
+        more_forms[models.ONNX] = onnx_file(model)
     if not network.is_built_in:
         content = serialize(model, with_features=model.cells is not None)  # which `unknown` and `adapt` work on
         function = SerializedNetwork.of(content, network.image_size, network.head.test_batch)
@@ -94,13 +92,3 @@ def _loses_nothing(folder: Path, model: Model) -> bool:
     except UserError:
         return index["source"] is None
     return np.allclose(exported, model.logits(pictures), rtol=1e-4, atol=1e-4)
-
-
-def _onnx_writer() -> Callable[[Model], bytes]:
-    try:
-        from con2em_jax.inference.onnx.file import onnx_file
-    except ImportError as error:
-        raise UserError(
-            f"Writing ONNX takes the extra `onnx` ({error}). In your clone, run: pip install '.[onnx]'"
-        ) from error
-    return onnx_file

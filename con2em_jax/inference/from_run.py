@@ -54,7 +54,7 @@ def load_run(
     if method_file or network.user_files:
         _check_code(workdir, identity, method_file, backbone_name)
     if network.user_files:  # a file that doesn't fit the weights fails here too
-        probe.check_unchanged(probe.of_run(workdir), network.probed(), network.user_files, workdir)
+        probe.check_unchanged(probe.of_run(workdir), network.probed(), network.user_files, workdir, encoder.precision)
     return Model(identity.classes, step, network, identity.temperature, reading_of(data, identity.data))
 
 

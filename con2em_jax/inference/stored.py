@@ -157,7 +157,7 @@ def _load_network(
     cache = cache_folder(config.data.cache_dir) if description["frozen"] else None
     network = Network(encoder, head, variables, cache, config.train.microbatch)
     if network.user_files:
-        _check_user_code(folder, index, network, config.model.dtype == "bfloat16")
+        _check_user_code(folder, index, network)
     return network
 
 
@@ -181,10 +181,10 @@ def _head(description: Content | None, given: PathLike | None) -> Head:
     return Head.of(method, description["batch_size"])
 
 
-def _check_user_code(folder: Path, index: Content, network: Network, is_bfloat16: bool) -> None:
+def _check_user_code(folder: Path, index: Content, network: Network) -> None:
     answers = network.probed()  # a file that doesn't fit the weights fails here
     if stored := models.read_tensors(folder, index, models.PROBE):
-        probe.check_unchanged(stored, answers, network.user_files, folder, is_bfloat16)
+        probe.check_unchanged(stored, answers, network.user_files, folder, network.encoder.precision)
     elif code.code_hash("", 0, network.encoder.name) != index["encoder_code"]:  # all that format version 1 can tell
         console.warn(f"the code of {network.encoder.name} has changed since this model was made.")
 

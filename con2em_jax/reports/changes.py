@@ -35,7 +35,7 @@ _RECIPE_PARTS = {"train.warmup": "warm-up", "train.clip_norm": "clipped gradient
 _RECIPE_CHOICES = {
     "train.optimizer": {"adamw": "AdamW", "sgd": "SGD"},
     "train.schedule": {"cosine": "cosine schedule", "step": "step schedule"},
-    "model.dtype": {"bfloat16": "bfloat16"},
+    "model.dtype": {"bfloat16": "bfloat16", "int8": "int8"},
 }
 
 # Importing a method takes JAX, which a report does without. So these two tables repeat what the methods' files

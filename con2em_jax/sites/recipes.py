@@ -11,7 +11,7 @@ from con2em_jax.base.errors import UserError
 from con2em_jax.base.files import PathLike
 from con2em_jax.base.text import printable
 from con2em_jax.config import user_code
-from con2em_jax.encoders.catalog import AUTO, description_for
+from con2em_jax.encoders.catalog import AUTO, description_for, encoder_of, has_int8
 from con2em_jax.runtime import console
 from con2em_jax.sites.trained import stored_config
 from con2em_jax.training.configure import earlier_defaults, load_config
@@ -66,9 +66,11 @@ def choose(images: PathLike, folder: Path, settings: Mapping[str, Any], encoders
 
 
 def solving(settings: Mapping[str, Any]) -> ConfigDict:
-    """Returns the config of a solved head with these settings."""
+    """Returns the config of a solved head with these settings. On a CPU, a transformer encodes in int8 by default."""
     config = _started(load_config("folder:erm", {"model.backbone": AUTO, "model.frozen": True, **settings}))
     config.model.description = description_for(config.model, None)
+    if "model.dtype" not in settings and jax.default_backend() == "cpu" and has_int8(encoder_of(config)):
+        config.model.dtype = "int8"
     return config
 
 

@@ -20,9 +20,9 @@ from con2em_jax.cli.main import main
 from con2em_jax.encoders.catalog import FAMILIES
 from con2em_jax.inference.model import Cells, Model
 from con2em_jax.inference.network import Network
-from con2em_jax.inference.onnx import graph, rules
-from con2em_jax.inference.onnx.file import onnx_file
-from con2em_jax.inference.onnx.tracing import trace
+from con2em_jax.onnx import graph, rules
+from con2em_jax.inference.onnx_file import onnx_file
+from con2em_jax.onnx.tracing import trace
 from con2em_jax.inference.predict import write_predictions
 from con2em_jax.inference.predictor import Head, with_encoder
 from con2em_jax.methods import arm
@@ -165,7 +165,7 @@ def test_a_file_that_answers_otherwise_leaves_the_earlier_export_alone(finished,
 
 
 def test_a_missing_extra_is_named(finished, tmp_path, monkeypatch):
-    monkeypatch.delitem(sys.modules, "con2em_jax.inference.onnx.file")
+    monkeypatch.delitem(sys.modules, "con2em_jax.inference.onnx_file")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(UserError, match=r"pip install '\.\[onnx\]'"):
         export(finished, tmp_path / "model", onnx=True)

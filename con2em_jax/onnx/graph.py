@@ -11,10 +11,11 @@ import onnx
 from onnx import helper, numpy_helper
 
 from con2em_jax.base.errors import UserError
-from con2em_jax.inference.onnx.tracing import Shape, Value, is_fixed
+from con2em_jax.onnx.tracing import Shape, Value, is_fixed
 
 Tensor = str | np.ndarray  # a result's name, or a constant
 
+INPUT = "pixels"
 _OPSET, _IR_VERSION = 18, 8  # both of ONNX 1.13, so that older runtimes load the file
 _MOST_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 # What JAX writes a dimension with. Dimensions are not negative, so Div rounds as floordiv does.
@@ -25,12 +26,12 @@ _FUNCTIONS = {"floordiv": "Div", "mod": "Mod", "max": "Max", "min": "Min"}
 class Graph:
     """A graph whose one input is the batch. An operation on constants alone is done at once, where that is easy."""
 
-    def __init__(self, name: str, batch: Value) -> None:
+    def __init__(self, batch: Value) -> None:
         self._model = onnx.ModelProto(ir_version=_IR_VERSION, opset_import=[helper.make_opsetid("", _OPSET)])
         self._graph = self._model.graph
         self._graph.name = "model"
-        self._graph.input.append(_declared(name, batch))
-        self._input, self._bytes = name, 0
+        self._graph.input.append(_declared(INPUT, batch))
+        self._bytes = 0
         self._constants: dict[tuple[Any, ...], str] = {}
 
     def op(self, kind: str, *inputs: Tensor, **attributes: Any) -> str:
@@ -80,7 +81,7 @@ class Graph:
     def _computed(self, formula: ast.expr) -> Tensor:
         match formula:
             case ast.Name():
-                return self.op("Shape", self._input, end=1)
+                return self.op("Shape", INPUT, end=1)
             case ast.UnaryOp(ast.USub(), operand):
                 return self.op("Neg", self._computed(operand))
             case ast.BinOp(left, sign, right):

@@ -1,5 +1,6 @@
 """A JAX function of a batch as a flat list of primitives, with all that the weights alone decide worked out."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ _CALLS = {
     "custom_vjp_call": "call_jaxpr",
 }
 _HINTS = ("copy", "optimization_barrier", "stop_gradient")  # which change no value
+_MARK = "con2em_"  # begins the name of a function that stays one step
 
 Function = Callable[[jax.Array], Mapping[str, jax.Array]]
 Shape = Sequence[Any]  # of integers, and expressions in the batch size
@@ -32,8 +34,9 @@ class Value:
 
 
 class Step(NamedTuple):
-    """One use of a primitive."""
+    """One use of a primitive, or of a function that is marked `as_one_operator`."""
 
+    name: str
     primitive: core.Primitive
     params: Mapping[str, Any]
     inputs: list[Value]
@@ -46,6 +49,17 @@ class Program(NamedTuple):
     batch: Value
     steps: list[Step]
     outputs: dict[str, Value]
+
+
+def as_one_operator(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Keeps a function of arrays whole when it is traced. `layers.py` needs a rule of the same name for it."""
+
+    @functools.wraps(function)
+    def marked(*arrays: Any) -> jax.Array:
+        return function(*arrays)
+
+    marked.__name__ = _MARK + function.__name__.lstrip("_")
+    return jax.jit(marked)
 
 
 def trace(function: Function, example: np.ndarray) -> Program:
@@ -78,6 +92,8 @@ def _inline(closed: Any, arguments: Sequence[Value], steps: list[Step]) -> list[
 
     for equation in jaxpr.eqns:
         name, params, inputs = equation.primitive.name, equation.params, list(map(read, equation.invars))
+        if name == "jit" and params["name"].startswith(_MARK):
+            name = params["name"].removeprefix(_MARK)
         if name in _CALLS:
             outputs = _inline(params[_CALLS[name]], inputs, steps)
         elif name in _HINTS:
@@ -87,7 +103,7 @@ def _inline(closed: Any, arguments: Sequence[Value], steps: list[Step]) -> list[
             outputs = _inline(params["branches"][platforms.index(None)], inputs[1:], steps)
         else:
             outputs = [Value(var.aval.shape, var.aval.dtype) for var in equation.outvars]
-            steps.append(Step(equation.primitive, params, inputs, outputs))
+            steps.append(Step(name, equation.primitive, params, inputs, outputs))
         values |= dict(zip(equation.outvars, outputs, strict=True))
     return list(map(read, jaxpr.outvars))
 
@@ -110,7 +126,7 @@ def _without_constants(steps: Sequence[Step], outputs: Sequence[Value]) -> list[
     decided, constant, remaining = set(given), [], []
     for step in steps:
         has_fixed_shapes = all(is_fixed(value.shape) for value in step.outputs)
-        if decided.issuperset(step.inputs) and has_fixed_shapes and step.primitive.name != "dim_as_value":
+        if decided.issuperset(step.inputs) and has_fixed_shapes and step.name != "dim_as_value":
             decided.update(step.outputs)
             constant.append(step)
         else:

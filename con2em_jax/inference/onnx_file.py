@@ -7,18 +7,17 @@ from typing import Any
 
 import jax
 import numpy as np
-import onnxruntime
 
 from con2em_jax.base.errors import UserError, first_line
 from con2em_jax.features import probe
 from con2em_jax.inference.model import Model, Outputs
 from con2em_jax.inference.network import Network, Picture
-from con2em_jax.inference.onnx.rules import translate
-from con2em_jax.inference.onnx.tracing import trace
+from con2em_jax.onnx.rules import translate
+from con2em_jax.onnx.session import Session
+from con2em_jax.onnx.tracing import trace
 from con2em_jax.runtime import console
-from con2em_jax.runtime.threads import count_workers
 
-INPUT, LOGITS = "pixels", "logits"
+LOGITS = "logits"
 TOLERANCE = 1e-3
 
 Answers = Mapping[str, Any]  # by the output's name
@@ -35,7 +34,7 @@ def onnx_file(model: Model) -> bytes:
 
     pixels = np.stack(probe.pictures(network.image_size))[: network.head.test_batch or None]  # one query, at most
     metadata = {"classes": json.dumps(model.classes), "image_size": str(network.image_size)}
-    content = translate(trace(forward, pixels[0]), INPUT, metadata)
+    content = translate(trace(forward, pixels[0]), metadata, network.encoder.is_int8)
 
     with jax.default_matmul_precision("highest"):  # a GPU's usual products are rougher than the tolerance
         ours = _named(model.outputs([Picture(picture, "") for picture in pixels]))
@@ -48,7 +47,7 @@ def onnx_file(model: Model) -> bytes:
 def _in_float32(network: Network) -> Network:
     """Widens the activations, since onnxruntime's CPU kernels take no bfloat16. The weights are float32 already."""
     encoder = network.encoder
-    if not encoder.family or encoder.module.dtype == "float32":
+    if encoder.precision != "bfloat16":
         return network
     console.note("The ONNX file computes in float32, so it differs from `predict` by the rounding of bfloat16.")
     widened = dataclasses.replace(encoder, module=encoder.module.clone(dtype="float32"))
@@ -60,13 +59,8 @@ def _named(outputs: Outputs) -> Answers:
 
 
 def _in_onnxruntime(content: bytes, batches: Sequence[np.ndarray]) -> list[Answers]:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = count_workers(0)  # or it takes every core of the machine, whatever a job was given
-    options.log_severity_level = 4  # its errors are raised too
     try:
-        session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-        names = [output.name for output in session.get_outputs()]
-        return [dict(zip(names, session.run(names, {INPUT: batch}), strict=True)) for batch in batches]
+        return list(map(Session(content), batches))
     except Exception as error:  # its errors share no base class
         raise _refusal(f"cannot run this model ({first_line(error)})") from error
 
@@ -85,4 +79,4 @@ def _checked_difference(theirs: Answers, ours: Answers) -> float:
 
 
 def _refusal(fault: str) -> UserError:
-    return UserError(f"onnxruntime {onnxruntime.__version__} {fault}. Nothing was written. Export it without --onnx.")
+    return UserError(f"onnxruntime {fault}. Nothing was written. Export it without --onnx.")

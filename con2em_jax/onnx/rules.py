@@ -8,25 +8,27 @@ from typing import Any
 import numpy as np
 
 from con2em_jax.base.errors import UserError
-from con2em_jax.inference.onnx.graph import Graph, Tensor
-from con2em_jax.inference.onnx.tracing import Program, Step, Value, is_fixed
+from con2em_jax.onnx import int8, layers
+from con2em_jax.onnx.graph import INPUT, Graph, Tensor
+from con2em_jax.onnx.tracing import Program, Step, Value, is_fixed
 
 Rule = Callable[..., Tensor]
 
 
-def translate(program: Program, input_name: str, metadata: Mapping[str, str]) -> bytes:
-    """Returns the ONNX file of a program."""
-    graph = Graph(input_name, program.batch)
-    tensors: dict[Value, Tensor] = {program.batch: input_name}
+def translate(program: Program, metadata: Mapping[str, str], in_int8: bool = False) -> bytes:
+    """Returns the ONNX file of a program. With `in_int8`, its dense layers multiply integers."""
+    graph = Graph(program.batch)
+    tensors: dict[Value, Tensor] = {program.batch: INPUT}
+    rules = _RULES | {"dot_general": functools.partial(_product, in_int8=in_int8)}
 
     def read(value: Value) -> Tensor:
         return tensors[value] if value.known is None else value.known
 
     for step in program.steps:
-        _require(step.primitive.name in _RULES, f"`{step.primitive.name}`")
+        _require(step.name in rules, f"`{step.name}`")
         _require(all(value.dtype.name != "bfloat16" for value in step.outputs), "bfloat16")
         (result,) = step.outputs
-        tensors[result] = _RULES[step.primitive.name](graph, step, *map(read, step.inputs))
+        tensors[result] = rules[step.name](graph, step, *map(read, step.inputs))
     return graph.finish({name: (read(value), value) for name, value in program.outputs.items()}, metadata)
 
 
@@ -47,6 +49,11 @@ def _same(kind: str) -> Rule:
 def _logical(kind: str) -> Rule:
     """Returns the rule for a primitive that JAX uses both for truth values and for bits."""
     return lambda graph, step, *inputs: graph.op(kind if step.outputs[0].dtype == bool else f"Bitwise{kind}", *inputs)
+
+
+def _add(graph: Graph, step: Step, x: Tensor, y: Tensor) -> Tensor:
+    is_bias = isinstance(y, np.ndarray) and y.ndim > 1 and y.size == y.shape[-1] and len(step.inputs[0].shape) == y.ndim
+    return graph.op("Add", x, np.ravel(y) if is_bias else y)  # runtimes fuse a bias only if it is a vector
 
 
 def _maximum(graph: Graph, step: Step, x: Tensor, y: Tensor) -> Tensor:
@@ -84,7 +91,7 @@ def _position_of(kind: str) -> Rule:
 
 
 def _reshape(graph: Graph, step: Step, x: Tensor) -> Tensor:
-    _require(step.primitive.name == "squeeze" or step.params["dimensions"] is None, "a transposing `reshape`")
+    _require(step.name == "squeeze" or step.params["dimensions"] is None, "a transposing `reshape`")
     return graph.reshape(x, step.inputs[0].shape, step.outputs[0].shape)
 
 
@@ -163,7 +170,7 @@ def _many_blocks(graph: Graph, step: Step, x: Tensor, starts: Tensor, others: Se
     return graph.reshape(graph.transpose(found, moved.tolist()), [found_shape[i] for i in moved], step.outputs[0].shape)
 
 
-def _product(graph: Graph, step: Step, x: Tensor, y: Tensor) -> Tensor:
+def _product(graph: Graph, step: Step, x: Tensor, y: Tensor, in_int8: bool) -> Tensor:
     """Any `dot_general` is [batch..., rows, inner] @ [batch..., inner, columns]."""
     (x_inner, y_inner), (x_batch, y_batch) = step.params["dimension_numbers"]
     (left, right), (result,) = step.inputs, step.outputs
@@ -179,7 +186,13 @@ def _product(graph: Graph, step: Step, x: Tensor, y: Tensor) -> Tensor:
 
     x, x_shape = grouped(x, left, [*([axis] for axis in x_batch), rows, x_inner])
     y, y_shape = grouped(y, right, [*([axis] for axis in y_batch), y_inner, columns])
-    return graph.reshape(graph.op("MatMul", x, y), [*x_shape[:-1], y_shape[-1]], result.shape)
+    # That leaves out the patches' embedding, and every head, since those ask for the highest precision.
+    is_dense = len(right.shape) == 2 and not y_batch and step.params["precision"] is None
+    if in_int8 and is_dense and isinstance(y, np.ndarray) and len(y) % int8.BLOCK == 0:
+        product = int8.product(graph, x, x_shape[0], y)
+    else:
+        product = graph.op("MatMul", x, y)
+    return graph.reshape(product, [*x_shape[:-1], y_shape[-1]], result.shape)
 
 
 def _pads(padding: Sequence[tuple[int, int]]) -> list[int]:
@@ -219,7 +232,7 @@ def _sum_pool(graph: Graph, step: Step, x: Tensor) -> Tensor:
 
 
 _RULES: dict[str, Rule] = {
-    **{name: _same(name.title()) for name in ("abs", "add", "div", "erf", "exp", "log", "min", "mul", "neg")},
+    **{name: _same(name.title()) for name in ("abs", "div", "erf", "exp", "log", "min", "mul", "neg")},
     **{name: _same(name.title()) for name in ("pow", "sign", "sqrt", "sub", "tanh")},
     **{name: _logical(name.title()) for name in ("and", "not", "or")},
     "eq": _same("Equal"),
@@ -236,6 +249,7 @@ _RULES: dict[str, Rule] = {
     "rsqrt": lambda graph, step, x: graph.op("Reciprocal", graph.op("Sqrt", x)),
     "square": lambda graph, step, x: graph.op("Mul", x, x),
     "integer_pow": _power,
+    "add": _add,
     "max": _maximum,
     "select_n": _select,
     "convert_element_type": lambda graph, step, x: graph.cast(x, step.outputs[0].dtype),
@@ -257,8 +271,8 @@ _RULES: dict[str, Rule] = {
     "rev": _reverse,
     "pad": _pad,
     "gather": _gather,
-    "dot_general": _product,
     "conv_general_dilated": _convolution,
     "reduce_window_max": functools.partial(_pool, kind="MaxPool"),
     "reduce_window_sum": _sum_pool,
+    **{layer.__name__: layer for layer in (layers.attention, layers.gelu, layers.layer_norm, layers.tanh_gelu)},
 }
