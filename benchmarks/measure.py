@@ -52,16 +52,19 @@ class Bench:
                     for layout in ("default", "channels-last"):
                         sides |= {layout: timed(peer, layout=layout), f"{layout}, tuned": timed(tuned, layout=layout)}
                     sides["autocast"] = timed(peer, layout="channels-last", dtype="bfloat16")
+                    sides["autocast, tuned"] = timed(tuned, layout="channels-last", dtype="bfloat16")
                     samples |= self._in_turns(f"{work} {backbone}", sides, rounds=7)
         return samples
 
     def encoding(self) -> Samples:
         """Times the encoding of `ENCODED_IMAGES` with each of the transformers."""
         samples: Samples = {}
-        with self.ours() as ours, self.peer() as peer:
+        with self.ours() as ours, self.peer(env=KEEP_FREED) as peer, Worker(sys.executable, "runtime") as runtime:
             for name, weights in ENCODERS.items():
                 timed = functools.partial(_timer, work="encode", weights=weights, images=ENCODED_IMAGES)
-                sides = {"ours": timed(ours), "transformers": timed(peer), "bfloat16": timed(ours, dtype="bfloat16")}
+                sides = {f"ours, {dtype}": timed(ours, dtype=dtype) for dtype in ("int8", "bfloat16", "float32")}
+                sides |= {f"transformers, {dtype}": timed(peer, dtype=dtype) for dtype in ("bfloat16", "float32")}
+                sides["onnxruntime, int8"] = timed(runtime)
                 samples |= self._in_turns(f"encode {name}", sides, rounds=7)
         return samples
 

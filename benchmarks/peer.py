@@ -69,12 +69,13 @@ def forward(backbone: str, size: int, images: int, layout: str, dtype: str = "fl
     return torch.inference_mode()(_autocast(dtype)(lambda: model(x).sum().item()))
 
 
-def encode(weights: str, images: int) -> Workload:
-    """transformers' image tower in float32, with its default attention, on input that is already normalised."""
+def encode(weights: str, images: int, dtype: str = "float32") -> Workload:
+    """transformers' image tower, with its default attention, on input that is already normalised."""
     import transformers  # slow to import, and only this needs it
 
-    model = transformers.AutoModel.from_pretrained(weights, dtype=torch.float32)
-    tower, x = getattr(model, "vision_model", model).to(DEVICE).eval(), torch.randn(images, 3, 224, 224)
+    model = transformers.AutoModel.from_pretrained(weights, dtype=dtype)
+    tower = getattr(model, "vision_model", model).to(DEVICE).eval()
+    x = torch.randn(images, 3, 224, 224, dtype=model.dtype)
     return torch.inference_mode()(lambda: sum(len(tower(few.to(DEVICE)).pooler_output.cpu()) for few in x.split(8)))
 
 

@@ -23,6 +23,7 @@ SIDES = {
     "default, tuned": "PyTorch, our allocator settings",
     "channels-last, tuned": "PyTorch, both",
     "autocast": "PyTorch, channels-last, autocast",
+    "autocast, tuned": "PyTorch, all three",
 }
 Rows = Iterator[list[str]]
 
@@ -47,9 +48,9 @@ def _networks(samples: Samples) -> Rows:
 
 def _encoding(samples: Samples) -> Rows:
     yield ["images a second, at 224 px", *ENCODERS]
-    for side, title in {"ours": "ours", "transformers": "transformers", "bfloat16": "ours, bfloat16"}.items():
+    for side in dict.fromkeys(key.rpartition("/")[2] for key in samples if key.startswith("encode ")):
         if all(times := [samples.get(f"encode {name}/{side}", []) for name in ENCODERS]):
-            yield [title, *(_figure([ENCODED_IMAGES / seconds for seconds in rounds]) for rounds in times)]
+            yield [side, *(_figure([ENCODED_IMAGES / seconds for seconds in rounds]) for rounds in times)]
 
 
 def _overhead(samples: Samples) -> Rows:

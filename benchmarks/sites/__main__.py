@@ -1,13 +1,14 @@
 """Measures `fit`'s solved head, `adapt` and `unknown`, and prints the tables of docs/fit_results.md."""
 
 import argparse
+import functools
 import json
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.sites import quality, scale, wrong_labels
+from benchmarks.sites import precision, quality, scale, wrong_labels
 from con2em_jax.base.text import table
 from con2em_jax.runtime import console, hardware
 from con2em_jax.sites.recipes import DEFAULT_ENCODER
@@ -20,6 +21,7 @@ def main() -> None:
     parser.add_argument("--encoder", default=DEFAULT_ENCODER, help="the pretrained weights, such as those of --quick")
     parser.add_argument("--most", type=int, default=120, help="the images to sample from each site")
     parser.add_argument("--scale", nargs="*", choices=scale.CASES, help="time these cases, by default all")
+    parser.add_argument("--precision", action="store_true", help="only compare int8 with float32")
     parser.add_argument("--json", type=Path, help="also keep each site's figures in this file")
     options = parser.parse_args()
     if not (options.sets or options.scale is not None):
@@ -32,7 +34,12 @@ def main() -> None:
         for argument in options.sets:
             folder, _, prompt = argument.partition("=")
             root = Path(folder).resolve()
-            sets[root.name] = quality.encoded(root, prompt, options.encoder, options.most, Path(scratch))
+            encoded = functools.partial(quality.encoded, root, prompt, options.encoder, options.most, Path(scratch))
+            if options.precision:
+                figures = precision.measure(encoded("int8").solver, encoded("float32").solver)
+                print(table([[root.name, "%"], *([name, f"{value:.1f}"] for name, value in figures.items())]))
+            else:
+                sets[root.name] = encoded()
         found = {name: quality.measure(name, sets) for name in sets}
         for name, sites in found.items():
             rows = [[name, *sites, "mean ± sd"]]

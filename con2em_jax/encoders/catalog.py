@@ -99,7 +99,9 @@ def from_json(content: Mapping[str, Any]) -> Encoder:
     family = FAMILIES[content["family"]]
     module = family.module(**_with_tuples(content["architecture"]))
     preprocessing = Preprocessing(**_with_tuples(content["preprocessing"]))
-    return Encoder(content["name"], module, preprocessing, family, content.get("layered", False), content.get("int8", False))
+    return Encoder(
+        content["name"], module, preprocessing, family, content.get("layered", False), content.get("int8", False)
+    )
 
 
 def check_encoder_settings(model: ConfigDict, image_size: int, inputs: str) -> None:

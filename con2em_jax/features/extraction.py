@@ -20,6 +20,8 @@ from con2em_jax.encoders.description import Encoder
 from con2em_jax.encoders.precision import widen
 from con2em_jax.features import probe
 from con2em_jax.features.store import FeatureStore
+from con2em_jax.onnx.rules import translate
+from con2em_jax.onnx.session import Session
 from con2em_jax.onnx.tracing import trace
 from con2em_jax.runtime import console, privacy, threads
 from con2em_jax.runtime.devices import Devices, few_images_at_once, gather
@@ -124,22 +126,23 @@ class Extractor:
 
     @functools.cached_property
     def _in_int8(self) -> Callable[[np.ndarray], np.ndarray]:
-        """The function from one image to its features [F]. XLA's products of integers are no faster than floats'."""
-        from con2em_jax.onnx.rules import translate  # training does without these libraries
-        from con2em_jax.onnx.session import Session
-
-        def features(pixels: jax.Array) -> dict[str, jax.Array]:
-            variables = jax.tree.map(jnp.asarray, self._variables)
-            return {"features": self.encoder.features(variables, self.encoder.preprocessing(pixels))}
-
-        example = probe.pictures(self.encoder.preprocessing.size)[0]
-        session = Session(translate(trace(features, example), {}, in_int8=True), batch_size=1)
+        """The function from one image to its features [F]. XLA's products of integers are too slow for it."""
+        session = Session(onnx_encoder(self.encoder, self._variables), batch_size=1)
         return lambda image: session(image[None])["features"][0]
 
     @functools.cached_property
     def _program(self) -> Callable[[jax.Array], jax.Array]:
         program = self.encoder.with_compiler_options(pmap_encoder(self.encoder, self._devices, self.batch_size))
         return functools.partial(program, self._devices.replicate(self._variables))
+
+
+def onnx_encoder(encoder: Encoder, variables: Mapping[str, Any]) -> bytes:
+    """Returns the ONNX file from uint8 pixels [n, H, W, 3] to "features" [n, F]."""
+
+    def features(pixels: jax.Array) -> dict[str, jax.Array]:
+        return {"features": encoder.features(jax.tree.map(jnp.asarray, variables), encoder.preprocessing(pixels))}
+
+    return translate(trace(features, probe.pictures(encoder.preprocessing.size)[0]), {}, encoder.is_int8)
 
 
 def pmap_encoder(encoder: Encoder, devices: Devices, batch_size: int) -> Any:

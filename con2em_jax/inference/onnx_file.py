@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import tempfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -25,8 +27,13 @@ Answers = Mapping[str, Any]  # by the output's name
 
 def onnx_file(model: Model) -> bytes:
     """Returns the file of `model.forward`, from uint8 [n, H, W, 3] to its logits and any unknown score, for any n."""
-    network = dataclasses.replace(model.network, cache=None)  # the made-up pictures stay out of the feature store
-    model = dataclasses.replace(model, network=_in_float32(network))
+    with tempfile.TemporaryDirectory() as scratch:  # so that the made-up pictures stay out of the feature store
+        network = dataclasses.replace(model.network, cache=Path(scratch) if model.network.encoder.is_int8 else None)
+        return _checked_file(dataclasses.replace(model, network=_in_float32(network)))
+
+
+def _checked_file(model: Model) -> bytes:
+    network = model.network
 
     def forward(pixels: jax.Array) -> Answers:
         with jax.disable_jit(network.is_ensemble):  # which writes out the loop over its members
@@ -34,10 +41,10 @@ def onnx_file(model: Model) -> bytes:
 
     pixels = np.stack(probe.pictures(network.image_size))[: network.head.test_batch or None]  # one query, at most
     metadata = {"classes": json.dumps(model.classes), "image_size": str(network.image_size)}
-    content = translate(trace(forward, pixels[0]), metadata, network.encoder.is_int8)
+    content = translate(trace(forward, pixels[0]), metadata, network.encoder.is_int8 and not network.is_ensemble)
 
     with jax.default_matmul_precision("highest"):  # a GPU's usual products are rougher than the tolerance
-        ours = _named(model.outputs([Picture(picture, "") for picture in pixels]))
+        ours = _named(model.outputs([Picture(picture, str(index)) for index, picture in enumerate(pixels)]))
     batches = [pixels] if network.head.test_batch else [pixels, pixels[:1]]  # ARM's answers depend on the batch
     difference = max(_checked_difference(theirs, ours) for theirs in _in_onnxruntime(content, batches))
     console.note(f"onnxruntime gives our answers to within {difference:.1e}.")

@@ -17,6 +17,7 @@ from con2em_jax.encoders.description import Encoder, Preprocessing
 from con2em_jax.inference.model import Model
 from con2em_jax.inference.network import Network, Picture
 from con2em_jax.inference.predictor import Head, Predictor, Queries, Variables
+from con2em_jax.runtime import console
 from con2em_jax.runtime.devices import Devices
 from con2em_jax.storage.models import FUNCTION
 
@@ -29,6 +30,9 @@ def serialize(model: Model, with_features: bool = False) -> bytes:
     if sum(leaf.nbytes for leaf in jax.tree.leaves(network.variables)) > MOST_BYTES:
         cure = "Leave out --jax." if network.is_built_in else "Your code needs one, so predict from the run instead."
         raise UserError(f"A JAX function holds 2 GB, and this model is larger. {cure}")
+
+    if network.encoder.is_int8:
+        console.note("The JAX function computes in float32, so it differs from `predict` by the rounding of int8.")
 
     @jax.jit
     def function(pixels: jax.Array) -> Any:

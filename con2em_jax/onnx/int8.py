@@ -12,13 +12,13 @@ This is the rotation of Ashkboos et al., *QuaRot*, arXiv 2404.00456, in blocks. 
 from typing import Any
 
 import numpy as np
-from scipy.linalg import hadamard
 
 from con2em_jax.onnx.graph import Graph, Tensor
 
 BLOCK = 32  # the channels that are mixed. More would round a little less, and take longer
+_SYLVESTER = (-1.0) ** np.bitwise_count(np.arange(BLOCK)[:, None] & np.arange(BLOCK))
 # The signs are random so that an offset that all channels share is spread too. NumPy keeps this stream for good.
-_HADAMARD = hadamard(BLOCK) * np.random.RandomState(0).choice([-1.0, 1.0], (BLOCK, 1))
+_HADAMARD = _SYLVESTER * np.random.RandomState(0).choice([-1.0, 1.0], (BLOCK, 1))
 # The steps on either side of zero. A CPU without VNNI adds two products in 16 bits, and 2 · 180 · 90 just fits there.
 _STEPS = 90
 _ZERO = np.array(_STEPS, np.uint8)  # of the tokens, which are unsigned

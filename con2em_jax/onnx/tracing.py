@@ -66,7 +66,8 @@ def trace(function: Function, example: np.ndarray) -> Program:
     """Traces `function` for a batch of any number n of arrays like `example`. The outputs keep their order."""
     batch = Value((*jax.export.symbolic_shape("n"), *example.shape), example.dtype)
     traced = jax.make_jaxpr(lambda x: OrderedDict(function(x)), return_shape=True)  # JAX sorts a plain dict
-    closed, names = traced(jax.ShapeDtypeStruct(batch.shape, batch.dtype))
+    with jax.default_matmul_precision(None):  # so that a product's precision is what the function itself asks for
+        closed, names = traced(jax.ShapeDtypeStruct(batch.shape, batch.dtype))
     steps: list[Step] = []
     outputs = _inline(closed, [batch], steps)
     return Program(batch, _without_constants(_needed(steps, outputs), outputs), dict(zip(names, outputs, strict=True)))

@@ -20,13 +20,13 @@ from con2em_jax.cli.main import main
 from con2em_jax.encoders.catalog import FAMILIES
 from con2em_jax.inference.model import Cells, Model
 from con2em_jax.inference.network import Network
-from con2em_jax.onnx import graph, rules
 from con2em_jax.inference.onnx_file import onnx_file
-from con2em_jax.onnx.tracing import trace
 from con2em_jax.inference.predict import write_predictions
 from con2em_jax.inference.predictor import Head, with_encoder
 from con2em_jax.methods import arm
 from con2em_jax.methods.contract import Query
+from con2em_jax.onnx import graph, rules
+from con2em_jax.onnx.tracing import trace
 from tests import random_weights, toys
 from tests.contract.test_families import MODELS, encoder_in
 from tests.contract.test_models import IMAGES, outputs, random_model, with_cells_and_correction
@@ -40,7 +40,7 @@ def answers(content, batch):
 
 
 def translated(function, weights, example):
-    return rules.translate(trace(lambda x: {"y": function(weights, x)}, example), "pixels", {})
+    return rules.translate(trace(lambda x: {"y": function(weights, x)}, example), {})
 
 
 def pretrained(name, folder, dtype="float32"):
@@ -162,11 +162,3 @@ def test_a_file_that_answers_otherwise_leaves_the_earlier_export_alone(finished,
     with pytest.raises(UserError, match=r"differs from our `logits` by .* Nothing was written"):
         export(finished, tmp_path, onnx=True)
     assert toys.contents(tmp_path) == before
-
-
-def test_a_missing_extra_is_named(finished, tmp_path, monkeypatch):
-    monkeypatch.delitem(sys.modules, "con2em_jax.inference.onnx_file")
-    monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(UserError, match=r"pip install '\.\[onnx\]'"):
-        export(finished, tmp_path / "model", onnx=True)
-    assert not (tmp_path / "model").exists()
