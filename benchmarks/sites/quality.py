@@ -69,7 +69,7 @@ def measure(name: str, sets: Mapping[str, Encoded]) -> dict[str, dict[str, float
 
 
 def _left_out(solver: Solver, here: np.ndarray, label: int) -> float:
-    (_, features, last_width, _), is_new = solver.encodings[0], solver.examples.labels == label
+    (_, features, last_width, *_), is_new = solver.encodings[0], solver.examples.labels == label
     data = heads.LabelledFeatures.of(solver.examples, features, last_width)
     distances = np.asarray(heads.cells_of(heads.moments_of(data, ~here & ~is_new), last_width).distance(features[here]))
     return _auroc(distances[~is_new[here]], distances[is_new[here]])

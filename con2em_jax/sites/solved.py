@@ -10,7 +10,8 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from con2em_jax.data.pipeline.dataset import Place
+from con2em_jax.data.images.crops import resize
+from con2em_jax.data.pipeline.dataset import Dataset, Place
 from con2em_jax.data.pipeline.splits import Splits
 from con2em_jax.data.settings import cache_folder, reading_of
 from con2em_jax.encoders.catalog import encoder_of
@@ -24,6 +25,7 @@ from con2em_jax.inference.network import Network
 from con2em_jax.inference.predictor import Head, with_encoder
 from con2em_jax.runtime import console
 from con2em_jax.runtime.threads import count_workers
+from con2em_jax.sites import shaking
 from con2em_jax.sites.examples import Examples
 from con2em_jax.sites.held_out import FinalModel, Unseen
 from con2em_jax.sites.solver import Encoding, Solver
@@ -83,12 +85,26 @@ class FrozenEncoder:
         features = features_at(self.extractor, splits.dataset, places, count_workers(self.config.data.workers))
         if names is not None:
             names = np.pad(names, [(0, 0), (0, features.shape[1] - self.last_width)])
-        return Encoding(self.config.model.weights, features, self.last_width, names)
+
+        def shaken(rows: np.ndarray) -> np.ndarray:
+            return self._encode_shaken(splits.dataset, [places[row] for row in rows])
+
+        return Encoding(self.config.model.weights, features, self.last_width, names, shaken)
 
     def with_head(self, head: Linear) -> Network:
         """Returns the network that puts this head on the features."""
         variables = with_encoder({"params": {"head": head._asdict()}}, self._variables)
         return Network(self.encoder, Head(), variables, self._cache, self.config.train.microbatch)
+
+    def _encode_shaken(self, dataset: Dataset, places: Sequence[Place]) -> np.ndarray:
+        digests, size = [dataset.digests[site][row] for site, row in places], self.encoder.preprocessing.size
+
+        def load(index: int) -> np.ndarray:
+            return shaking.shaken(resize(dataset.image(*places[index]), size), digests[index])
+
+        console.note("Trying shaken views of the pictures, since the plain ones were not shown to be enough.")
+        keys = [f"{digest} shaken {shaking.REVISION}" for digest in digests]
+        return self.extractor.features(keys, load, count_workers(self.config.data.workers))
 
     def _encode_names(self, classes: Sequence[str]) -> np.ndarray | None:
         """They are stored beside the pictures' features, since loading a text tower takes seconds."""

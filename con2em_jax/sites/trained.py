@@ -177,7 +177,7 @@ class TrainedLearner:
         config, cells = self._config, Cells(*(answers[field] for field in Cells._fields))
         trained = "A head trained" if config.model.frozen else "Encoder and head trained"
         head = f"{trained} by {find_method(config.method.name).title}"
-        choice = {"encoder": config.model.weights, "head": head, "weight_of_names": 0.0}
+        choice = {"encoder": config.model.weights, "head": head, "weight_of_names": 0.0, "shaken_views": False}
         logits, features, kernel = answers["logits"], answers["features"], answers["kernel"]
         distances = np.asarray(cells.distance(features))
         return Unseen(np.flatnonzero(asked), logits, features, distances, kernel, cells, choice)

@@ -180,7 +180,7 @@ def _copies_in_words(summary: Summary) -> list[str]:
 def choice_in_words(choice: Mapping[str, Any]) -> str:
     """Names a model's head."""
     names = f", plus the class names at weight {choice['weight_of_names']:g}" if choice["weight_of_names"] else ""
-    return f"{choice['head']}{names}"
+    return f"{choice['head']}{', with shaken views' if choice['shaken_views'] else ''}{names}"
 
 
 def site_rows(summary: Summary) -> list[list[str]]:

@@ -17,6 +17,7 @@ from con2em_jax.features.extraction import Extractor, onnx_encoder
 from con2em_jax.onnx.rules import translate
 from con2em_jax.onnx.session import Session
 from con2em_jax.onnx.tracing import trace
+from con2em_jax.training.configure import validate
 from tests import fitting, random_weights
 from tests.contract.test_families import MODELS, encoder_in
 
@@ -106,4 +107,4 @@ def test_int8_is_refused_where_it_would_do_nothing():
     with pytest.raises(UserError, match="int8 is for our transformers"):
         find_encoder("resnet18", "int8")
     with pytest.raises(UserError, match="can't learn in int8"):
-        load_config("folder:erm", {"model.backbone": "dinov2_small", "model.dtype": "int8"})
+        validate(load_config("folder:erm", {"model.backbone": "dinov2_small", "model.dtype": "int8"}))
