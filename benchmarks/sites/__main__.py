@@ -21,6 +21,8 @@ def main() -> None:
     parser.add_argument("--encoder", default=DEFAULT_ENCODER, help="the pretrained weights, such as those of --quick")
     parser.add_argument("--most", type=int, default=120, help="the images to sample from each site")
     parser.add_argument("--scale", nargs="*", choices=scale.CASES, help="time these cases, by default all")
+    parser.add_argument("--draws", type=int, default=20, help="of the pictures to label, at each site")
+    parser.add_argument("--resnet", action="store_true", help="also fine-tune a ResNet without each site")
     parser.add_argument("--precision", action="store_true", help="only compare int8 with float32")
     parser.add_argument("--json", type=Path, help="also keep each site's figures in this file")
     options = parser.parse_args()
@@ -40,7 +42,7 @@ def main() -> None:
                 print(table([[root.name, "%"], *([name, f"{value:.1f}"] for name, value in figures.items())]))
             else:
                 sets[root.name] = encoded()
-        found = {name: quality.measure(name, sets) for name in sets}
+        found = {name: quality.measure(name, sets, options.draws, options.resnet) for name in sets}
         for name, sites in found.items():
             rows = [[name, *sites, "mean ± sd"]]
             for figure in dict.fromkeys(figure for site in sites.values() for figure in site):

@@ -1,6 +1,7 @@
 """How far `wrong_labels.csv` can be trusted, by planting errors. The publishers' labels count as right."""
 
 import dataclasses
+import functools
 
 import numpy as np
 
@@ -21,6 +22,7 @@ def measure(solver: Solver) -> list[list[str]]:
     table = [["wrong labels", "pictures", "listed, none planted", "planted", "listed", "of those planted"]]
     for name, rows in {"as it is": every_row, "with a rare class": with_rare_class}.items():
         examples, kept = solver.examples.take(rows), encoding._replace(features=encoding.features[rows])
+        kept = kept._replace(shaken=functools.partial(_shaken_among, encoding, rows))
         counts = np.zeros(3, int)
         for seed in range(_DRAWS):
             rng = np.random.default_rng(seed)
@@ -32,6 +34,10 @@ def measure(solver: Solver) -> list[list[str]]:
             counts += [planted.sum(), listed.sum(), (listed & planted).sum()]
         table.append([name, *map(str, [len(rows), _listed(examples, kept, candidate).sum(), *counts])])
     return table
+
+
+def _shaken_among(encoding: Encoding, kept: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return encoding.shaken(kept[rows])
 
 
 def _listed(examples: Examples, encoding: Encoding, candidate: Candidate) -> np.ndarray:

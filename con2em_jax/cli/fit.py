@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from con2em_jax.base.text import printable
-from con2em_jax.cli.models import user_files
+from con2em_jax.cli.models import DATA_FLAGS, user_files
 from con2em_jax.runtime import console, hardware
 from con2em_jax.storage import layout
 
@@ -21,9 +21,11 @@ def fit(options: argparse.Namespace, overrides: Mapping[str, str]) -> None:
     config = recipes.FINETUNE if options.finetune else options.config or ""
     if options.quick:
         overrides = {"model.weights": recipes.QUICK_ENCODER, **overrides}
+    if options.labels:
+        overrides = {**overrides, "data.corrections": str(Path(options.labels).resolve())}
     encoders = [name.strip() for name in (options.encoders or "").split(",") if name.strip()]
     workdir = Path(options.workdir or Path("runs", f"fit-{Path(options.images).resolve().stem}"))
-    summary = fit_images(options.images, workdir, overrides, encoders=encoders, config=config)
+    summary = fit_images(options.images, workdir, overrides, encoders=encoders, config=config, catch=options.catch)
     print(json.dumps(summary, indent=2) if options.json else verdict.format_summary(summary))
     _say_what_next(workdir)
 
@@ -33,9 +35,14 @@ def adapt(options: argparse.Namespace, overrides: Mapping[str, str]) -> None:
     from con2em_jax.sites.adapt import adapt as adapt_model
 
     hardware.configure_process()
-    out = Path(options.out or Path("runs", f"adapt-{Path(options.images).resolve().name}"))
-    labels, files = options.labels or (), user_files(overrides)
-    summary = adapt_model(options.images, options.workdir, out, labels=labels, shares=options.shares, **files)
+    root = Path(options.images).resolve()
+    out = Path(options.out or Path("runs", f"adapt-{root.stem if root.is_file() else root.name}"))
+    given = {
+        flag: getattr(options, flag)
+        for flag in ("labels", "shares", "catch", "count", "error_rate", "layout", "columns")
+    }
+    arguments = {flag: value for flag, value in given.items() if value is not None}
+    summary = adapt_model(options.images, options.workdir, out, **arguments, **user_files(overrides, beside=DATA_FLAGS))
     print(json.dumps(summary, indent=2) if options.json else "\n".join(map(printable, summary["findings"])))
     _say_what_next(out)
 

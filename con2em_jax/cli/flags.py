@@ -70,6 +70,10 @@ def _add_data_flags(command: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_catch(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--catch", metavar="CLASS:RECALL", help="the least share of a costly class to find")
+
+
 def _add_fit(commands: Any) -> None:
     fit = commands.add_parser(
         "fit",
@@ -87,6 +91,8 @@ def _add_fit(commands: Any) -> None:
     )
     config.add_argument("--finetune", action="store_true", help="train the whole encoder, which wants a GPU")
     config.add_argument("--config", metavar="NAME[:METHOD]", help="train by this config")
+    fit.add_argument("--labels", metavar="FILE", help="corrections of the data's labels, as label.html saves them")
+    _add_catch(fit)
     fit.add_argument("--json", action="store_true", help="print the summary as JSON")
 
 
@@ -95,18 +101,24 @@ def _add_adapt(commands: Any) -> None:
         "adapt", help="carry a fit's model to a new site, with a few labels or its class shares"
     )
     adapt.set_defaults(handler=("fit", "adapt"))
-    adapt.add_argument("images", metavar="FOLDER", help="the new site's pictures, to any depth")
+    adapt.add_argument("images", metavar="FOLDER_OR_MANIFEST", help="the new site's pictures, to any depth")
+    _add_data_flags(adapt)
     adapt.add_argument("--workdir", required=True, help="a fit, its export, or an adapted model")
     adapt.add_argument("--out", metavar="FOLDER", help="where the site's model is kept (default: runs/adapt-NAME)")
-    adapt.add_argument("--labels", action="append", metavar="FILE", help="to_label.csv, filled in; may be repeated")
+    adapt.add_argument("--labels", action="append", metavar="FILE", help="as label.html saves it; may be repeated")
     adapt.add_argument("--shares", metavar="CLASS:SHARE,...", help="how common each class is at the site, or even")
+    _add_catch(adapt)
+    adapt.add_argument("--count", type=int, metavar="N", help="the pictures to label (default: 20)")
+    adapt.add_argument("--error_rate", type=float, metavar="R", help="of answers that go unchecked (default: 0.1)")
     adapt.add_argument("--json", action="store_true", help="print the summary as JSON")
 
 
 def _add_predict(commands: Any) -> None:
     predict = commands.add_parser("predict", help="classify images, as CSV on standard output")
     predict.set_defaults(handler=("models", "predict"))
-    predict.add_argument("images", nargs="+", metavar="FILE_OR_FOLDER", help="folders are searched to any depth")
+    predict.add_argument("images", nargs="+", metavar="FILE_OR_FOLDER", help="or label files that list them")
+    _add_data_flags(predict)
+    predict.add_argument("--per_group", action="store_true", help="give one answer for each patient or burst")
     predict.add_argument("--workdir", required=True, help="a run, a fit, an adapted model or an export")
     predict.add_argument("--step", type=int, help="the checkpoint (default: the selected one)")
     predict.add_argument("--all_probabilities", action="store_true", help="add a column for each class")
@@ -122,6 +134,8 @@ def _add_export(commands: Any) -> None:
     export.add_argument("--out", metavar="FOLDER", help="default: export, in the work directory")
     export.add_argument("--step", type=int, help="the checkpoint (default: the selected one)")
     export.add_argument("--onnx", action="store_true", help="also write model.onnx, and check it in onnxruntime")
+    export.add_argument("--int8", action="store_true", help="round a float transformer, to a quarter of the size")
+    export.add_argument("--images", metavar="FOLDER", help="real pictures to check on (default: the model's own)")
     export.add_argument("--jax", action="store_true", help="also write model.jax, a function that needs JAX alone")
 
 

@@ -22,6 +22,7 @@ SETTINGS = {
     "data.group_pattern": Setting(""),
     "data.layout": Setting(""),
     "data.columns": Setting(""),
+    "data.corrections": Setting(""),
     "data.given_split": Setting(False),
     "data.holdout": Setting(0.2, between(0.01, 0.9)),
     "data.pixel_range": Setting(""),
@@ -90,7 +91,7 @@ SETTINGS = {
 # These name something of ours, or a user's Python file.
 CODE_SETTINGS = ("method.name", "model.backbone", "data.augmentation")
 # These describe a machine rather than a run. Data and weights are compared by content instead of by path.
-HOST_SETTINGS = {"data.root", "data.cache_dir", "data.workers", "data.memory_gb", "model.weights"}
+HOST_SETTINGS = {"data.root", "data.corrections", "data.cache_dir", "data.workers", "data.memory_gb", "model.weights"}
 # These don't change what a run learns.
 FREE_SETTINGS = HOST_SETTINGS | {
     "draw",

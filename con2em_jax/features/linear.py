@@ -32,6 +32,16 @@ class Linear(NamedTuple):
         """Returns the head whose logits are the sum of the two."""
         return Linear(self.kernel + other.kernel, self.bias + other.bias)
 
+    def widened(self, num_classes: int) -> "Linear":
+        """Returns the head with a logit of zero for each further class."""
+        return Linear(widened(self.kernel, num_classes), widened(self.bias, num_classes))
+
+
+def widened(array: Any, width: int) -> Any:
+    """Pads the last axis of a NumPy or JAX array with zeros, up to `width`."""
+    padding = [(0, 0)] * (array.ndim - 1) + [(0, width - array.shape[-1])]
+    return (jnp if isinstance(array, jax.Array) else np).pad(array, padding)
+
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiles a function at full precision, which a GPU's matrix products lack by default."""

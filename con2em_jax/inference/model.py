@@ -23,12 +23,13 @@ from con2em_jax.data.images.reading import Reading
 from con2em_jax.data.images.remarks import MESSAGES, Remark
 from con2em_jax.data.sources.examples import open_file
 from con2em_jax.encoders.affine import affine
-from con2em_jax.features.linear import Linear
+from con2em_jax.features.linear import Linear, widened
 from con2em_jax.inference.network import Network, Picture
 from con2em_jax.runtime import console
 from con2em_jax.runtime.threads import pieces
 
 _EXAMPLES = 3  # of each kind of remark
+_SIDE_FOR_PEOPLE = 1024
 
 
 class Cells(NamedTuple):
@@ -55,6 +56,22 @@ class Cells(NamedTuple):
         """Returns the cells at a site whose look adds `shift` [F] to the features."""
         return self._replace(means=self.means + shift, class_means=self.class_means + shift)
 
+    def with_classes(self, means: Sequence[np.ndarray]) -> "Cells":
+        """Returns the cells with one more for each new class, given their means [F]."""
+        return self._replace(means=np.vstack([self.means, *means]), class_means=np.vstack([self.class_means, *means]))
+
+
+class Catch(NamedTuple):
+    """The rule that a costly class is found at least this often. Its offset is added to the class's logit."""
+
+    name: str
+    recall: float
+    offset: float = 0.0
+
+    def offsets(self, classes: Sequence[str]) -> np.ndarray:
+        """Returns what it adds to the logits, [K]."""
+        return np.array([self.offset if name == self.name else 0 for name in classes], np.float32)
+
 
 @jax.jit
 def _distance(means: jax.Array, whitening: jax.Array, features: jax.Array) -> jax.Array:
@@ -76,9 +93,10 @@ class Outputs(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """A trained classifier, as `restore` gives it. Only `classes`, `step`, `probabilities` and `unknown` are public.
+    """A trained classifier, as `restore` gives it. docs/api.md lists its public parts.
 
-    Its logits are the network's, divided by the temperature, plus the correction of the network's features.
+    Its logits are the network's, divided by the temperature, plus the correction of the network's features and the
+    offset of any costly class.
 
     Attributes:
       classes: the class names, in the order of the outputs.
@@ -87,7 +105,9 @@ class Model:
       temperature: its calibration.
       reading: how files became pictures in training, and so how they do now.
       cells: what it keeps of its training pictures, if it comes from `fit` or `adapt`.
-      correction: what `adapt` has learned about a new site.
+      correction: what `adapt` has learned about a new site. It may know more classes than the network.
+      catch: its rule for a costly class.
+      least_confidence: the probability from which its answers can go unchecked at the site that it was adapted to.
     """
 
     classes: list[str]
@@ -97,6 +117,8 @@ class Model:
     reading: Reading = field(default_factory=Reading)
     cells: Cells | None = field(default=None, repr=False)
     correction: Linear | None = field(default=None, repr=False)
+    catch: Catch | None = None
+    least_confidence: float | None = None
 
     def probabilities(self, images: Iterable[PathLike | Image.Image]) -> np.ndarray:
         """Returns class probabilities [n, K] for image files or Pillow images, which are loaded as in evaluation.
@@ -111,6 +133,11 @@ class Model:
         self.require_cells()
         by_batch = [self.outputs(batch).unknown for batch in self._batches(images)]
         return np.concatenate([np.empty(0, np.float32), *by_batch])
+
+    def features(self, images: Iterable[PathLike | Image.Image]) -> np.ndarray:
+        """Returns the features [n, F] that the model's head works on, to search, cluster or plot the images by."""
+        by_batch = [self.outputs(batch).features for batch in self._batches(images)]
+        return np.concatenate(by_batch) if by_batch else np.empty((0, 0), np.float32)
 
     def forward(self, pixels: jax.Array) -> Outputs:
         """Computes the whole model as a pure function of uint8 [n, H, W, 3], which an exporter can trace."""
@@ -127,14 +154,27 @@ class Model:
     def calibrate(self, logits: Any, features: Any) -> Any:
         """Returns the model's logits [n, K], from the network's logits [n, K] and features [n, F]."""
         logits = logits / self.temperature
-        return logits + affine(self.correction._asdict(), features) if self.correction else logits
+        if self.correction:
+            logits = widened(logits, len(self.classes)) + affine(self.correction._asdict(), features)
+        return logits + self.catch.offsets(self.classes) if self.catch else logits
 
     def affine_head(self) -> Linear | None:
         """Returns its logits as an affine map of its features, or None if the network's are no such map."""
         if (head := self.network.affine_head()) is None:
             return None
-        kernel, bias = self.correction or (0, 0)
-        return Linear(head.kernel / self.temperature + kernel, head.bias / self.temperature + bias)
+        head = Linear(head.kernel / self.temperature, head.bias / self.temperature)
+        if self.correction:
+            head = head.widened(len(self.classes)).plus(self.correction)
+        return head._replace(bias=head.bias + self.catch.offsets(self.classes)) if self.catch else head
+
+    def cooled(self, temperature: float) -> "Model":
+        """Returns the model whose logits are these divided by `temperature`."""
+        return replace(
+            self,
+            temperature=self.temperature * temperature,
+            correction=self.correction and self.correction.scaled(np.float32(1 / temperature)),
+            catch=self.catch and self.catch._replace(offset=self.catch.offset / temperature),
+        )
 
     def require_cells(self) -> Cells:
         """Returns the cells, or raises if the model has none."""
@@ -150,23 +190,17 @@ class Model:
         return replace(self, network=replace(self.network, variables=variables))
 
     def uncalibrated(self) -> "Model":
-        """Returns this model without its temperature and its correction."""
-        return replace(self, temperature=1.0, correction=None)
+        """Returns this model without its temperature, its correction and the offset of a costly class."""
+        return replace(self, temperature=1.0, correction=None, catch=self.catch and self.catch._replace(offset=0.0))
 
     def load(self, image: PathLike | Image.Image) -> Picture:
         """Reads an image as the model's training did."""
-        reading = self.reading.for_new_pictures()
-        try:
-            if isinstance(image, Image.Image):
-                loaded = decoding.load(image, reading)
-            else:
-                with open_file(Path(image)) as file:
-                    loaded = decoding.load(file, reading)
-        except MissingExtraError as error:
-            raise MissingExtraError(f"Cannot read {_name(image)}. {error}") from error
-        except Exception as error:
-            raise UserError(f"Cannot read the image {_name(image)}: {decoding.reason(error)}") from error
+        loaded = _decoded(image, self.reading.for_new_pictures())
         return Picture(resize(loaded.image, self.network.image_size), decoding.digest(loaded.image), loaded.remarks)
+
+    def original(self, path: PathLike) -> Image.Image:
+        """Reads an image in the same way, but large enough for a person to judge it."""
+        return _decoded(path, replace(self.reading.for_new_pictures(), shrink_side=_SIDE_FOR_PEOPLE)).image
 
     def _finish(self, logits: Any, features: Any) -> Outputs:
         return Outputs(self.calibrate(logits, features), features, self.cells.unknown(features) if self.cells else None)
@@ -183,6 +217,18 @@ class Model:
 
         yield from pieces(map(load, images), self.network.batch_size)
         tally.warn()
+
+
+def _decoded(image: PathLike | Image.Image, reading: Reading) -> decoding.Loaded:
+    try:
+        if isinstance(image, Image.Image):
+            return decoding.load(image, reading)
+        with open_file(Path(image)) as file:
+            return decoding.load(file, reading)
+    except MissingExtraError as error:
+        raise MissingExtraError(f"Cannot read {_name(image)}. {error}") from error
+    except Exception as error:
+        raise UserError(f"Cannot read the image {_name(image)}: {decoding.reason(error)}") from error
 
 
 def _name(image: PathLike | Image.Image) -> str:

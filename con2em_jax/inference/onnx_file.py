@@ -21,26 +21,32 @@ from con2em_jax.runtime import console
 
 LOGITS = "logits"
 TOLERANCE = 1e-3
+_MOST_REAL = 16
 
 Answers = Mapping[str, Any]  # by the output's name
 
 
-def onnx_file(model: Model) -> bytes:
-    """Returns the file of `model.forward`, from uint8 [n, H, W, 3] to its logits and any unknown score, for any n."""
+def onnx_file(model: Model, real: Sequence[Picture] = ()) -> bytes:
+    """Returns the file of `model.forward`, from uint8 [n, H, W, 3] to its logits and any unknown score, for any n.
+
+    It is checked on made-up pictures, and on the first few that are `real`.
+    """
     with tempfile.TemporaryDirectory() as scratch:  # so that the made-up pictures stay out of the feature store
         network = dataclasses.replace(model.network, cache=Path(scratch) if model.network.encoder.is_int8 else None)
-        return _checked_file(dataclasses.replace(model, network=_in_float32(network)))
+        return _checked_file(dataclasses.replace(model, network=_in_float32(network)), real[:_MOST_REAL])
 
 
-def _checked_file(model: Model) -> bytes:
+def _checked_file(model: Model, real: Sequence[Picture]) -> bytes:
     network = model.network
 
     def forward(pixels: jax.Array) -> Answers:
         with jax.disable_jit(network.is_ensemble):  # which writes out the loop over its members
             return _named(model.forward(pixels))
 
-    pixels = np.stack(probe.pictures(network.image_size))[: network.head.test_batch or None]  # one query, at most
-    metadata = {"classes": json.dumps(model.classes), "image_size": str(network.image_size)}
+    pixels = np.stack([*probe.pictures(network.image_size), *(picture.pixels for picture in real)])
+    pixels = pixels[: network.head.test_batch or None]  # one query, at most
+    about = {"classes": model.classes, "image_size": network.image_size, "shrink_side": model.reading.shrink_side}
+    metadata = {key: json.dumps(value) for key, value in (about | {"least_confidence": model.least_confidence}).items()}
     content = translate(trace(forward, pixels[0]), metadata, network.encoder.is_int8 and not network.is_ensemble)
 
     with jax.default_matmul_precision("highest"):  # a GPU's usual products are rougher than the tolerance

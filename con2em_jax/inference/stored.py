@@ -21,7 +21,7 @@ from con2em_jax.encoders.description import Encoder
 from con2em_jax.encoders.naming import FLAX, Tensors
 from con2em_jax.features import probe
 from con2em_jax.features.linear import Linear
-from con2em_jax.inference.model import Cells, Model
+from con2em_jax.inference.model import Catch, Cells, Model
 from con2em_jax.inference.network import Network
 from con2em_jax.inference.predictor import Head, encoder_variables, with_encoder
 from con2em_jax.inference.serialized import SerializedNetwork
@@ -68,6 +68,8 @@ def save_model(
         "step": model.step,
         "image_size": network.image_size,
         "temperature": model.temperature,
+        "catch": model.catch and model.catch._asdict(),
+        "least_confidence": model.least_confidence,
         "reading": {key: getattr(model.reading, key) for key in ("rule", "shrink_side", "pixel_range", "scales")},
         "network": description,
         **origin._replace(config=origin.config.to_dict())._asdict(),
@@ -91,6 +93,8 @@ def load_model(
             reading=_reading(**index["reading"]),
             cells=Cells(**cells) if cells else None,
             correction=Linear(**correction) if correction else None,
+            catch=Catch(**index["catch"]) if index.get("catch") else None,
+            least_confidence=index.get("least_confidence"),
         )
     except (LookupError, TypeError, ValueError, safetensors.SafetensorError) as error:
         raise models.damaged(folder, error) from error

@@ -1,6 +1,7 @@
-"""HTML pages, from the templates beside this file. A page is one file, runs no script and loads nothing."""
+"""HTML pages, from the templates beside this file. A page is one file that loads nothing, and only one has a script."""
 
 import base64
+import hashlib
 import io
 from typing import Any, NamedTuple
 
@@ -35,6 +36,14 @@ class Thumbnail(NamedTuple):
         Image.fromarray(pixels.astype(np.uint8)).resize((side, side), resampling).save(encoded, "JPEG", quality=80)
         return cls(name, side, encoded.getvalue())
 
+    @classmethod
+    def whole(cls, name: str, image: Image.Image, side: int) -> "Thumbnail":
+        """Makes one that keeps the picture's shape, and fits a square of this side."""
+        encoded, image = io.BytesIO(), image.copy()
+        image.thumbnail((side, side))
+        image.save(encoded, "JPEG", quality=92, subsampling=0, comment=b"")
+        return cls(name, side, encoded.getvalue())
+
 
 def render(template: str, **values: Any) -> str:
     """Fills a template with values, all of which are escaped."""
@@ -44,6 +53,11 @@ def render(template: str, **values: Any) -> str:
 def _shown(value: Any) -> str:
     """Every value passes here before it is escaped. What a macro returns is HTML already."""
     return value if isinstance(value, Markup) else printable(str(value))
+
+
+def _script_hash(template: str) -> str:
+    """Returns the source by which a page's policy lets this script run, and no other."""
+    return "sha256-" + base64.b64encode(hashlib.sha256(render(template).encode()).digest()).decode()
 
 
 _TEMPLATES = jinja2.Environment(
@@ -57,3 +71,4 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.filters["base64"] = lambda content: Markup(base64.b64encode(content).decode())
 _TEMPLATES.filters["formatted"] = format
+_TEMPLATES.globals["script_hash"] = _script_hash

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,22 +9,23 @@ from typing import Any
 import numpy as np
 
 from con2em_jax.base import files
-from con2em_jax.base.errors import UserError, unknown_name
+from con2em_jax.base.errors import UserError
 from con2em_jax.base.files import PathLike
-from con2em_jax.data.sources import names
-from con2em_jax.inference.model import Model, Outputs
+from con2em_jax.data.sources.options import Options, parse_columns, parse_layout
+from con2em_jax.inference.inbox import Inbox
 from con2em_jax.inference.restore import open_model
 from con2em_jax.inference.stored import save_model
 from con2em_jax.runtime import hardware
-from con2em_jax.sites import rounds, sheets, site_page
-from con2em_jax.sites.adaptation import adaptation, kernel_of, representative_rows, worth_labelling
+from con2em_jax.sites import asking, label_page, rounds, sheets, site_page
+from con2em_jax.sites.catching import read_catch
 from con2em_jax.sites.labels import REQUEST, LabelReader, path_key, request
 from con2em_jax.sites.new_site import NewSite
-from con2em_jax.storage import layout, models
+from con2em_jax.sites.shares import read_shares
+from con2em_jax.sites.site_model import Knowledge, site_model
+from con2em_jax.sites.vouching import ERROR_RATE
+from con2em_jax.storage import models
+from con2em_jax.storage.layout import LABEL_PAGE, REPORT, SUMMARY
 from con2em_jax.storage.models import claim
-
-_ROUNDING = 0.025  # by which class shares may miss a sum of 1
-_EXAMPLE = "Give shares that sum to 1, such as --shares=ok:0.95,dent:0.05, or else --shares=even."
 
 
 def adapt(
@@ -35,65 +35,93 @@ def adapt(
     *,
     labels: PathLike | Sequence[PathLike] = (),
     shares: str | Mapping[str, float] | None = None,
+    catch: str | Mapping[str, float] | None = None,
+    count: int = asking.TO_LABEL,
+    error_rate: float = ERROR_RATE,
+    layout: str = "",
+    columns: str = "",
     backbone: PathLike | None = None,
     method: PathLike | None = None,
 ) -> dict[str, Any]:
-    """Writes a model for a new site, a page on how the site differs, and `to_label.csv`. Returns the summary.
+    """Writes a model for a new site, a report on it, and a page to label more pictures on. Returns the summary.
 
     Without labels or shares, the model answers as before. Those of an earlier round at the same site are remembered,
-    if that round is in `workdir` or in `out`.
+    and so is `catch`, if that round is in `workdir` or in `out`.
 
     Args:
-      images: a folder of the site's pictures, to any depth. Its folders' names are never taken for labels.
+      images: a folder of the site's pictures, to any depth, or a label file that lists them, with or without labels.
+        The names of folders are never taken for labels.
       workdir: a fit, its export, or an adapted model.
       out: the folder to write.
-      labels: one or more files with the columns `path` and `label`, such as that `to_label.csv` once it is filled in.
+      labels: one or more files with the columns `path` and `label`, such as the page saves.
       shares: how common each class is among the pictures, such as `{"ok": 0.95, "dent": 0.05}`, or as for `--shares`.
+      catch: a costly class and the least share of it to find, such as `{"dent": 0.95}`. By default it is the fit's.
+      count: the number of pictures to ask labels for.
+      error_rate: the share of mistakes that is allowed among the answers that go unchecked.
+      layout: as for `--layout`, to name the level of folders that holds the groups.
+      columns: as for `--columns`.
       backbone: as for `restore`.
       method: as for `restore`.
     """
     hardware.use_compilation_cache()
     root, source, folder = files.local(images).resolve(), files.local(workdir), files.local(out)
     tables = [files.local(path) for path in ([labels] if isinstance(labels, str | os.PathLike) else labels)]
-    if not root.is_dir():
-        raise UserError(f"{os.fspath(images)} is no folder. Give the folder of the new site's pictures.")
+    if not root.exists():
+        raise UserError(f"{os.fspath(images)} does not exist. Give the new site's folder, or a file that lists it.")
+    if not (isinstance(count, int) and 1 <= count <= label_page.MOST):
+        raise UserError(f"--count is a number of pictures from 1 to {label_page.MOST:,}, not {count!r}.")
+    if not 0 < error_rate < 1:
+        raise UserError(f"--error_rate is a share between 0 and 1, such as 0.05, not {error_rate:g}.")
     model, origin = open_model(source, method=method, backbone=backbone)
     model.require_cells()
     if folder.resolve() == source.resolve() and not origin.adapted:
         raise UserError("--out would replace the model that it adapts. Give the fit as --workdir, and another --out.")
-    given_shares = None if shares is None else _read_shares(shares, model.classes)
+    given_shares = None if shares is None else read_shares(shares, model.classes)
+    options = Options(layout=parse_layout(layout), columns=parse_columns(columns))
 
     with claim(folder, "adapt") as replaced:
-        site = NewSite.read(model, root)
+        site = NewSite.read(model, root, Inbox(model, [str(root)], options, origin.config.data.group_pattern))
         start, fit_source, earlier = rounds.start_of(model, origin, source, site)
         if replaced:
             earlier[folder] = rounds.round_to_replace(folder, replaced, origin._replace(source=fit_source), site)
-        asked = {path: digest for record in earlier.values() for path, digest in record.asked.items()}
-        known = rounds.gather_labels(LabelReader(model, site, asked), earlier, tables)
-        site_shares = given_shares or next((past.shares for past in reversed(earlier.values()) if past.shares), None)
+        past = rounds.merged(earlier)
+        known = rounds.gather_labels(LabelReader(model, site, past.asked, past.new_classes), earlier, tables)
 
         # A remembered label may name a class that a refit has dropped, and its picture may be gone.
         named = {digest: name for digest, name in known.items() if name}
-        usable = {digest: row for digest, row in site.first_rows.items() if named.get(digest) in model.classes}
-        row_labels = {row: model.classes.index(named[digest]) for digest, row in usable.items()}
-        before = site.outputs(start)
-        adapted = _adapted(start, before, row_labels, site_shares)
+        dropped = set(past.labels.values()) - {*start.classes, *past.new_classes}
+        usable = {digest: row for digest, row in site.first_rows.items() if named.get(digest, "") not in {"", *dropped}}
+        classes = list(dict.fromkeys([*start.classes, *(named[digest] for digest in usable)]))
+        wanted = past.catch if catch is None else catch
+        told = Knowledge(
+            labels={row: named[digest] for digest, row in usable.items()},
+            drawn=[usable[digest] for digest in past.drawn if digest in usable],
+            passed_over=sum(known.get(digest) == "" for digest in past.drawn),
+            shares=given_shares or past.shares,
+            catch=None if wanted is None else read_catch(wanted, classes),
+            error_rate=error_rate,
+        )
+        unadapted = site.unadapted(dataclasses.replace(start, catch=None))
+        adapted, promise = site_model(start, unadapted, told)
 
-        to_label = _to_label(site, before.unknown, known, list(row_labels))
+        fresh = np.array([row for digest, row in site.first_rows.items() if digest not in known], int)
+        to_label = asking.draw(unadapted.points, site.groups, fresh, count)
         paths, digests = [site.paths[row] for row in to_label], [site.digests[row] for row in to_label]
-        sheet = sheets.place(folder, REQUEST, request(paths, digests))
+        sheet_rows = list(request(paths, digests))
+        sheet = sheets.place(folder, REQUEST, sheet_rows)
         outcome = site_page.Outcome(
-            unknown=before.unknown,
-            before=before.logits.argmax(axis=1),
+            unknown=unadapted.outputs.unknown,
+            before=site.outputs(start).logits.argmax(axis=1),
             after=site.outputs(adapted).logits.argmax(axis=1),
-            labels=row_labels,
+            told=told,
             unused_labels=len(named) - len(usable),
-            shares=site_shares,
+            new_classes=adapted.classes[len(start.classes) :],
+            promise=promise,
             to_label=to_label,
             sheet=folder / sheet.name,
             rehearsal=origin.rehearsal,
         )
-        summary = site_page.summarise(model, site, outcome)
+        summary = site_page.summarise(adapted, site, outcome)
 
         record = rounds.Record(
             images=str(root),
@@ -101,75 +129,22 @@ def adapt(
             pictures=rounds.sample_of(site.digests),
             labelled=sorted({*(origin.adapted["labelled"] if origin.adapted else []), *usable}),
             labels=named,
-            shares=site_shares,
-            asked=asked | dict(zip(map(path_key, paths), digests, strict=True)),
+            shares=told.shares,
+            asked={**past.asked, **dict(zip(map(path_key, paths), digests, strict=True))},
+            drawn=sorted({*past.drawn, *digests}),
+            new_classes=outcome.new_classes,
+            catch=told.catch and {told.catch.name: told.catch.recall},
         )
-        mark = replaced.source if replaced else models.mark_of(fit_source, record.pictures, named, site_shares)
+        mark = replaced.source if replaced else models.mark_of(fit_source, record.pictures, named, told.shares)
+        pictures = map(model.original, paths)
         beside = {
             **sheet.contents,
-            layout.REPORT: site_page.render(model, site, outcome, summary),
-            layout.SUMMARY: json.dumps(summary, indent=2) + "\n",
+            LABEL_PAGE: label_page.for_adapt(site.root.name, adapted.classes, sheet_rows, pictures, sheet.name),
+            REPORT: site_page.render(adapted, site, outcome, summary),
+            SUMMARY: json.dumps(summary, indent=2) + "\n",
         }
-        origin = origin._replace(source=mark, adapted=record._asdict(), command="adapt")
+        # The fit's figures are about any new site, and a promise is about one alone.
+        figures = site_page.figures(promise) or ({} if "interval" in origin.figures else origin.figures)
+        origin = origin._replace(source=mark, adapted=record._asdict(), command="adapt", figures=figures)
         save_model(adapted, origin, folder, beside, checked=rounds.start_files(start))
     return summary
-
-
-def _adapted(start: Model, outputs: Outputs, labels: Mapping[int, int], shares: Mapping[str, float] | None) -> Model:
-    if shares and (lost := sorted(name for name in shares.keys() - set(start.classes) if shares[name])):
-        raise UserError(
-            f"The shares that were given earlier name {lost[0]!r}, which the model lacks. Give --shares anew."
-        )
-    by_class = np.array([shares.get(name, 0) for name in start.classes]) if shares else None
-    cells, kernel = start.require_cells(), kernel_of(start, outputs.logits, outputs.features)
-    correction, look = adaptation(outputs, kernel, cells.class_means, labels, by_class)
-    correction = start.correction.plus(correction) if start.correction else correction
-    return dataclasses.replace(start, correction=correction, cells=cells.moved(look))
-
-
-def _to_label(site: NewSite, unknown: np.ndarray, known: Mapping[str, str], labelled: Sequence[int]) -> np.ndarray:
-    """The rows to ask for next. None has been looked at before, and none is a copy of another."""
-    fresh = [row for digest, row in site.first_rows.items() if digest not in known]
-    candidates = np.intersect1d(representative_rows(unknown), np.array(fresh, int))
-    return worth_labelling(site.features, candidates, np.array(labelled, int))
-
-
-def _read_shares(given: str | Mapping[str, float], classes: Sequence[str]) -> dict[str, float]:
-    """Returns each class's share, from "even", "ok:0.95,dent:0.05" or a mapping. A class that is not named gets 0."""
-    if isinstance(given, str) and names.folded(given.strip()) == "even":
-        return dict.fromkeys(classes, 1 / len(classes))
-    class_named, shares = {names.folded(name): name for name in classes}, {}
-    for typed, value in _share_pairs(given) if isinstance(given, str) else given.items():
-        if (name := class_named.get(names.folded(str(typed).strip()))) is None:
-            raise UserError(f"--shares: {unknown_name('class', typed, classes)}")
-        if name in shares:
-            raise UserError(f"--shares names {name!r} twice. Keep one.")
-        shares[name] = _share(name, value)
-    total = sum(shares.values())
-    if abs(total - 1) > _ROUNDING:
-        raise UserError(f"--shares sum to {total:g}. {_EXAMPLE}")
-    return {name: shares.get(name, 0) / total for name in classes}
-
-
-def _share_pairs(text: str) -> list[tuple[str, str]]:
-    """Splits text into names and shares. A name may hold commas, and colons in its last piece."""
-    pairs, pieces = [], []
-    for piece in text.strip(" ,").split(","):
-        pieces.append(piece)
-        if ":" in piece:
-            name, _, share = ",".join(pieces).rpartition(":")
-            pairs.append((name, share))
-            pieces = []
-    if pieces:
-        raise UserError(f"--shares: {','.join(pieces)!r} is not CLASS:SHARE. {_EXAMPLE}")
-    return pairs
-
-
-def _share(name: str, value: str | float) -> float:
-    try:
-        share = float(value)
-    except (TypeError, ValueError):
-        share = math.nan
-    if not 0 <= share <= 1:
-        raise UserError(f"--shares: the share of {name!r} is {value!r}, and not a number from 0 to 1. {_EXAMPLE}")
-    return share

@@ -1,75 +1,169 @@
 """Corrects a model's logits for a new site, as far as that site's labels or its class shares give evidence.
 
 Unlabelled pictures alone give none. A site whose features have moved may look different, or may just have more of one
-class. Before and after, the model treats all classes as equally important, so that a rare one is still found.
-
-`rehearse` tries what that would bring, on a held-out site and with the model that never saw it.
+class. With labels, the site gets Gaussian cells of its own, like one more row of Con2EM's bank, and their logits join
+the model's. Before and after, the model treats all classes as equally important, so that a rare one is still found.
 """
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
+from scipy.special import softmax
 
-from con2em_jax.features.linear import Linear, solve_logistic
-from con2em_jax.inference.model import Model, Outputs
-from con2em_jax.sites.calibration import Answers
+from con2em_jax.features.linear import Linear, widened
+from con2em_jax.inference.model import Cells, Model, Outputs
 
-TO_LABEL = 20
-_TRUST = 4  # in a label, as the inverse of the penalty on what it may change
+_PRIOR_PICTURES = 3  # that a class's mean at the training sites counts as, beside its labelled pictures here
+_PRIOR_SPREAD = 20  # and that the training sites' covariance counts as
+_UNLABELLED = 0.2  # the weight of a picture that the cells have claimed, beside one with a label
+_ROUNDS = 4  # of claiming
+_SAY = 2.5  # how much further the logits of the site's cells spread than the model's
+_LEAST_SPREAD = 4
+_MOST_CLAIMED = 2000
 _CONVINCING = 4  # the mistakes among the labelled pictures at which the whole correction is made
-_PSEUDO_COUNT = 0.25  # added to each class's count of labels, so that one without any stays possible
 _RIDGE = 1e-3  # of the regression of logits on features, as a share of a feature's mean variance
-_MOST_CLUSTERED = 5000
-WORTH_IT = 0.02  # the gain in balanced accuracy from which adapting is advised
-SCORES = ("as_it_is", "adapted", "labelled")
-_PARTS = 4  # of a site's groups, each of which is scored in turn
 
-Rehearsal = dict[str, float]  # a balanced accuracy for each of the `SCORES`
+Labels = Mapping[int, int]  # classes by row. Those from K on are new to the model
+
+
+@dataclasses.dataclass(frozen=True)
+class Unadapted:
+    """What a model of K classes makes of a site's n pictures."""
+
+    outputs: Outputs  # calibrated
+    kernel: np.ndarray  # [F, K], how the logits follow the features
+    cells: Cells
+    groups: np.ndarray  # [n], numbered
+
+    @functools.cached_property
+    def origin(self) -> np.ndarray:
+        """The features [F] from which `points` are measured."""
+        return self.cells.class_means.mean(axis=0)
+
+    @functools.cached_property
+    def points(self) -> np.ndarray:
+        """The pictures [n, F] in the space where the training sites' cells are round."""
+        return (self.outputs.features - self.origin) @ self.cells.whitening
+
+    def logits_with(self, correction: Linear, rows: np.ndarray) -> np.ndarray:
+        """Returns the corrected logits [m, K or more] of these rows [m]."""
+        return widened(self.outputs.logits[rows], len(correction.bias)) + correction(self.outputs.features[rows])
 
 
 class Adaptation(NamedTuple):
     """What a model needs at a new site."""
 
-    correction: Linear  # of the features, to be added to the calibrated logits
+    correction: Linear  # of the features, to be added to the calibrated logits. It has a column for each new class too
     look: np.ndarray  # [F], what the site adds to the features
 
 
 def adaptation(
-    outputs: Outputs,
-    kernel: np.ndarray,
-    class_means: np.ndarray,
-    labels: Mapping[int, int],
-    shares: np.ndarray | None = None,
+    site: Unadapted, labels: Labels, shares: np.ndarray | None = None, among: np.ndarray | None = None
 ) -> Adaptation:
     """Adapts a model to a site. Without labels and shares, the correction is zero.
 
     Args:
-      outputs: the model's, for the site's n pictures.
-      kernel: [F, K], how its logits follow its features.
-      class_means: [K, F], its features at an average training site.
-      labels: the classes of some of the pictures, by row.
-      shares: [K], how common each class is among the pictures.
+      site: what the model makes of it.
+      labels: the classes of some of its pictures.
+      shares: [K], how common each of the model's classes is among the pictures.
+      among: the mask [n] of the pictures that it may look at, with or without their labels. By default it is all.
     """
-    logits, features, unknown = outputs
+    (logits, features, unknown), class_means = site.outputs, site.cells.class_means
+    among = np.ones(len(features), bool) if among is None else among
+    num_classes = max([len(class_means) - 1, *labels.values()]) + 1
+    speaking = np.flatnonzero(among)[representative_rows(unknown[among])]
     look = np.zeros(features.shape[1], np.float32)
     if shares is not None:
-        look = _cautious_mean(features[representative_rows(unknown)] - np.float32(shares) @ class_means)
-    correction = _subtracting(look, kernel)
-    if not labels:
-        return Adaptation(correction, look)
+        look = _cautious_mean(features[speaking] - np.float32(shares) @ class_means)
+    rows = np.array([row for row in labels if among[row]], int)
+    classes = np.array([labels[row] for row in rows], int)
 
-    rows, classes = np.array(list(labels)), np.array(list(labels.values()))
-    labelled = features[rows]
-    current_logits = logits[rows] + correction(labelled)
     # Each labelled picture is compared with its own class, so it doesn't matter which classes were labelled.
-    further_look = _cautious_mean(labelled - (class_means[classes] + look))
-    change = _subtracting(further_look, kernel)
-    change = change.plus(_taught(current_logits + change(labelled), features, rows, classes))
+    is_known = classes < len(class_means)
+    further_look = _cautious_mean(features[rows[is_known]] - (class_means[classes[is_known]] + look))
     # Labels that the model gets right already are no reason to change it, and one mistake may be chance.
-    mistakes = int(np.count_nonzero(current_logits.argmax(axis=1) != classes))
-    return Adaptation(correction.plus(change.scaled(min(mistakes / _CONVINCING, 1))), look + further_look)
+    mistakes = np.count_nonzero((logits[rows] - look @ site.kernel).argmax(axis=1) != classes)
+    strength = min(mistakes / _CONVINCING, 1) if is_known.all() else 1
+
+    correction = _without_look(site, look + strength * further_look, rows, classes, num_classes)
+    if strength:
+        unlabelled = np.random.default_rng(0).permutation(np.setdiff1d(speaking, rows))[:_MOST_CLAIMED]
+        by_model = site.logits_with(correction, unlabelled)
+        by_cells = _by_own_cells(site, class_means + look + further_look, rows, classes, unlabelled, by_model)
+        correction = correction.plus(by_cells.scaled(strength))
+    return Adaptation(Linear(*map(np.float32, correction)), look + further_look)
+
+
+def _without_look(site: Unadapted, look: np.ndarray, rows: np.ndarray, classes: np.ndarray, num_classes: int) -> Linear:
+    """The correction that subtracts a site's `look` [F] from the features.
+
+    It gives a new class the logit of the classes that its pictures are taken for, so that the site's cells decide
+    between them.
+    """
+    (logits, features, _), shift = site.outputs, -look @ site.kernel
+    kernel, bias = widened(np.zeros_like(site.kernel), num_classes), widened(shift, num_classes)
+    for new in range(len(shift), num_classes):
+        if not len(own := rows[classes == new]):
+            bias[new] = -np.inf
+            continue
+        resemblance = softmax(logits[own] + shift, axis=1).mean(axis=0)
+        kernel[:, new] = site.kernel @ resemblance
+        bias[new] = np.mean((logits[own] + shift) @ resemblance - features[own] @ kernel[:, new])
+    return Linear(kernel, bias)
+
+
+def _by_own_cells(
+    site: Unadapted,
+    expected_means: np.ndarray,
+    rows: np.ndarray,
+    classes: np.ndarray,
+    unlabelled: np.ndarray,
+    by_model: np.ndarray,
+) -> Linear:
+    """Returns the head of a Gaussian for each class at this site, with one covariance.
+
+    A class's mean starts at its `expected_means` [K, F], and moves towards its labelled `rows`. Then, in a few rounds,
+    it claims the `unlabelled` pictures that it and the logits `by_model` together favour, and moves towards those too.
+    """
+    whitening, one_hot = site.cells.whitening, np.eye(by_model.shape[1], dtype=np.float32)
+    labelled, others = site.points[rows], site.points[unlabelled]
+    priors = _PRIOR_PICTURES * (expected_means - site.origin) @ whitening
+    sums = widened(priors.T, len(one_hot)).T + one_hot[classes].T @ labelled
+    counts = widened(np.full(len(priors), _PRIOR_PICTURES, np.float32), len(one_hot)) + one_hot[classes].sum(axis=0)
+    counts = np.maximum(counts, 1)  # for a new class whose labels are all held out
+
+    residuals = labelled - (sums / counts[:, None])[classes]
+    rounded = _rounding(residuals / np.sqrt(np.float32(len(rows) + _PRIOR_SPREAD)))
+    sums, others = rounded(sums), rounded(others)
+
+    spread = max(_SAY * _spread(site.cells.class_means, site.kernel), _LEAST_SPREAD)
+    claims = np.zeros_like(by_model, np.float32)
+    for _ in range(_ROUNDS + 1):
+        totals = counts + claims.sum(axis=0)
+        means = (sums + claims.T @ others) / totals[:, None]
+        scale = spread / _spread(means, means.T)
+        squares = np.sum(others**2, axis=1, keepdims=True) - 2 * others @ means.T + np.sum(means**2, axis=1)
+        # Each picture is measured from the mean without itself. In so many dimensions it would never leave its class.
+        squares *= (totals / (totals - claims)) ** 2
+        claims = _UNLABELLED * one_hot[np.argmax(by_model - scale * squares / 2, axis=1)]
+
+    kernel = whitening @ rounded(means).T
+    return Linear(kernel, -site.origin @ kernel - np.sum(means**2, axis=1) / 2).scaled(scale)
+
+
+def _spread(means: np.ndarray, kernel: np.ndarray) -> float:
+    """Returns how far the logits differ that a kernel [F, K] gives to the classes' means [K, F]."""
+    return float(np.sqrt(np.var((means - means.mean(axis=0)) @ kernel, axis=1).mean() + 1e-12))
+
+
+def _rounding(residuals: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """Returns the map of points [m, F] by (I + RᵀR)^−½, which makes round the covariance that has these residuals R."""
+    _, lengths, directions = np.linalg.svd(residuals, full_matrices=False)
+    shortening = 1 - (1 + lengths**2) ** -0.5
+    return lambda points: points - (points @ directions.T * shortening) @ directions
 
 
 def kernel_of(model: Model, logits: np.ndarray, features: np.ndarray) -> np.ndarray:
@@ -92,7 +186,7 @@ def regressed_kernel(logits: np.ndarray, features: np.ndarray) -> np.ndarray:
 def representative_rows(unknown: np.ndarray) -> np.ndarray:
     """Returns the pictures that may speak for a site, by their scores [n]. Foreign ones don't, unless most are."""
     is_familiar = unknown <= 1
-    if is_familiar.mean() < 0.5:
+    if 2 * is_familiar.sum() < len(unknown):
         return np.arange(len(unknown))
     return np.flatnonzero(is_familiar)
 
@@ -100,84 +194,3 @@ def representative_rows(unknown: np.ndarray) -> np.ndarray:
 def _cautious_mean(differences: np.ndarray) -> np.ndarray:
     """The mean [F] of differences [n, F], drawn towards zero, since a few pictures tell little of a site."""
     return differences.sum(axis=0) / np.float32(len(differences) + 2)
-
-
-def _subtracting(look: np.ndarray, kernel: np.ndarray) -> Linear:
-    """The correction that has the effect of subtracting a site's `look` [F] from the features."""
-    return Linear(np.zeros_like(kernel), -look @ kernel)
-
-
-def _taught(logits: np.ndarray, features: np.ndarray, rows: np.ndarray, classes: np.ndarray) -> Linear:
-    """The least correction that makes the `logits` of these `rows` of the site fit their `classes`.
-
-    While it is solved, the logarithm of each class's count is added to the logits. That explains why some classes
-    have more labels, so the correction need not, and a class without labels does not vanish. This is known as logit
-    adjustment.
-    """
-    targets = np.eye(logits.shape[1], dtype=np.float32)[classes]
-    offsets = logits + np.log(targets.sum(axis=0) + _PSEUDO_COUNT)
-    centre, length = features.mean(axis=0), np.sqrt(features.var(axis=0).sum() + 1e-8)
-    return solve_logistic(features[rows], targets / len(rows), centre, length, 1 / (_TRUST * len(rows)), offsets)
-
-
-def worth_labelling(features: np.ndarray, rows: np.ndarray, labelled: np.ndarray) -> np.ndarray:
-    """Returns the `rows` that best stand for the site: those nearest to k-means' centres.
-
-    The `labelled` rows are centres that stay where they are, so that a later round asks for other kinds of picture.
-    """
-    rng = np.random.default_rng(0)
-    rows = rng.permutation(rows)[:_MOST_CLUSTERED]
-    if len(rows) <= TO_LABEL:
-        return np.sort(rows)
-    points = features[rows]
-    squares = np.sum(points**2, axis=1, keepdims=True)
-
-    def squared_distances(centres: np.ndarray) -> np.ndarray:
-        return np.maximum(squares - 2 * points @ centres.T + np.sum(centres**2, axis=1), 1e-12)
-
-    to_labelled = squared_distances(features[labelled]).min(axis=1, initial=1e9)
-    centres, to_nearest = points[:0], to_labelled.astype(float)
-    for _ in range(TO_LABEL):  # Arthur and Vassilvitskii's k-means++
-        centres = np.vstack([centres, points[rng.choice(len(points), p=to_nearest / to_nearest.sum())]])
-        to_nearest = np.minimum(to_nearest, squared_distances(centres[-1:])[:, 0])
-    for _ in range(10):
-        to_centres = squared_distances(centres)
-        members = np.float32(to_centres <= np.minimum(to_centres.min(axis=1), to_labelled)[:, None])
-        sizes = members.sum(axis=0)[:, None]
-        centres = np.where(sizes > 0, members.T @ points / np.maximum(sizes, 1), centres)
-    return np.sort(rows[linear_sum_assignment(squared_distances(centres))[0]])
-
-
-def rehearse(
-    outputs: Outputs, kernel: np.ndarray, class_means: np.ndarray, labels: np.ndarray, groups: np.ndarray
-) -> Rehearsal | None:
-    """Scores `adaptation` on one site, whose pictures have these labels and groups [n]. None if it can show nothing.
-
-    Each part of the groups is answered by a model that was adapted on the other parts alone: once told their class
-    shares ("adapted"), and once with the labels that it asked for ("labelled"). So all scores are over the same
-    pictures, and no picture shares a group, such as its patient, with one that was labelled.
-    """
-    names, group_of = np.unique(groups, return_inverse=True)
-    if len(labels) < 2 * TO_LABEL or len(np.unique(labels)) < 2 or len(names) < 2:
-        return None  # at a site of one class, always answering that class would score 100%
-    parts = np.random.default_rng(0).permutation(len(names))[group_of] % _PARTS
-    logits = {score: outputs.logits.copy() for score in SCORES}
-    for part in np.unique(parts):
-        scored, given = parts == part, parts != part
-        site = Outputs(*(column[given] for column in outputs))
-        shares = np.bincount(labels[given], minlength=len(class_means)) / given.sum()
-        asked = worth_labelling(site.features, representative_rows(site.unknown), np.empty(0, int))
-        by_shares = adaptation(site, kernel, class_means, {}, shares)
-        by_labels = adaptation(site, kernel, class_means, dict(zip(asked, labels[given][asked], strict=True)))
-        logits["adapted"][scored] += by_shares.correction(outputs.features[scored])
-        logits["labelled"][scored] += by_labels.correction(outputs.features[scored])
-    return {score: Answers(logits[score], labels).balanced_accuracy for score in SCORES}
-
-
-def summarise_rehearsals(by_site: Mapping[str, Rehearsal | None]) -> dict[str, Any] | None:
-    """Returns the summary's "rehearsal": the means over the sites that had one, and each site's."""
-    sites = {name: scores for name, scores in by_site.items() if scores}
-    if not sites:
-        return None
-    means = {score: float(np.mean([scores[score] for scores in sites.values()])) for score in SCORES}
-    return means | {"labels": TO_LABEL, "sites": sites}

@@ -5,21 +5,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
 
 from con2em_jax.base import text
 from con2em_jax.data.checks.findings import Finding
+from con2em_jax.data.pipeline.groups import is_named
 from con2em_jax.data.pipeline.splits import Splits
 from con2em_jax.evaluation.scores import score
 from con2em_jax.evaluation.summary import METRICS, describe
-from con2em_jax.sites.adaptation import summarise_rehearsals
 from con2em_jax.sites.calibration import Answers, Pooled
 from con2em_jax.sites.examples import Examples, groups_at
 from con2em_jax.sites.held_out import FinalModel, HeldOutSite
+from con2em_jax.sites.intervals import LEVEL, effective_size, new_site_range, wilson
+from con2em_jax.sites.rehearsal import summarise_rehearsals
 
 _THRESHOLDS = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
-LEVEL = 0.9
-Interval = tuple[float, float]
 
 
 class Evidence(NamedTuple):
@@ -45,11 +44,13 @@ def estimate(evidence: Evidence, final: FinalModel, temperature: float) -> dict[
     """Returns all of the summary but the verdict. `temperature` is the final model's."""
     sites, domains, examples = evidence.sites, evidence.splits.dataset.domains, evidence.examples
     accuracies = {name: float(site.answers.correct.mean()) for name, site in sites.items()}
+    balanced = {name: site.answers.balanced_accuracy for name, site in sites.items()}
     described = {name: _describe_site(evidence, site) for name, site in sites.items()}
     return _scores(evidence, final) | {
         "held_out_accuracy": accuracies,
-        "held_out_balanced_accuracy": {name: site.answers.balanced_accuracy for name, site in sites.items()},
-        "new_site": _new_site(list(accuracies.values()), list(described.values())) if sites else None,
+        "held_out_balanced_accuracy": balanced,
+        "per_group": {name: found for name, site in sites.items() if (found := _per_group(evidence, site))},
+        "new_site": _new_site(list(balanced.values()), list(described.values())) if sites else None,
         "sites": described,
         "copies": dict(collections.Counter(domains[site] for site in examples.sites[~examples.is_scored])),
         "calibration": _calibration(evidence, final, temperature) if sites else None,
@@ -85,14 +86,31 @@ def _scores(evidence: Evidence, final: FinalModel) -> dict[str, Any]:
 
 def _describe_site(evidence: Evidence, held_out: HeldOutSite) -> dict[str, Any]:
     answers, places = held_out.answers, [evidence.examples.places[row] for row in held_out.rows]
-    group_sizes = np.bincount(groups_at(evidence.splits.dataset, places))
-    size = effective_size(group_sizes)
+    groups, counts = groups_at(evidence.splits.dataset, places), np.bincount(answers.labels)
+    size = effective_size(groups, 1 / counts[answers.labels])  # as balanced accuracy weighs the pictures
     return {
         "images": len(places),
-        "groups": len(group_sizes),
+        "groups": int(groups.max()) + 1,
         "effective_size": size,
-        "interval": list(site_interval(float(answers.correct.mean()), size)),
-        "majority_baseline": int(np.bincount(answers.labels).max()) / len(places),
+        "interval": list(wilson(answers.balanced_accuracy, size)),
+        "majority_baseline": int(counts.max()) / len(places),
+    }
+
+
+def _per_group(evidence: Evidence, held_out: HeldOutSite) -> dict[str, Any] | None:
+    """Scores the mean logits of each group against its commonest label, if the user has named any groups."""
+    dataset, places = evidence.splits.dataset, [evidence.examples.places[row] for row in held_out.rows]
+    if not any(is_named(dataset.groups[site][row]) for site, row in places):
+        return None
+    (logits, labels), groups = held_out.answers, groups_at(dataset, places)
+    sums, votes = np.zeros((2, groups.max() + 1, logits.shape[1]))
+    np.add.at(sums, groups, logits)
+    np.add.at(votes, (groups, labels), 1)
+    answers = Answers(sums, votes.argmax(axis=1))
+    return {
+        "groups": len(sums),
+        "accuracy": float(answers.correct.mean()),
+        "balanced_accuracy": answers.balanced_accuracy,
     }
 
 
@@ -128,30 +146,3 @@ def _cautions(evidence: Evidence) -> list[str]:
             f"Only one site has {text.some(sorted(lone))}. Those images count as mistakes when it is held out."
         )
     return cautions
-
-
-def effective_size(group_sizes: np.ndarray) -> float:
-    """Returns Kish's (Σn)²/Σn² over the groups' sizes, which is their number if they are equal."""
-    sizes = group_sizes.astype(float)
-    return float(sizes.sum() ** 2 / (sizes**2).sum())
-
-
-def site_interval(accuracy: float, size: float) -> Interval:
-    """Returns Wilson's interval. With the `effective_size`, it holds even if a group is all right or all wrong."""
-    z2 = ndtri(0.5 + LEVEL / 2) ** 2
-    centre, half = accuracy + z2 / (2 * size), np.sqrt(z2 * (accuracy * (1 - accuracy) / size + z2 / (4 * size**2)))
-    low, high = np.clip(np.array([centre - half, centre + half]) / (1 + z2 / size), 0, 1)
-    return min(float(low), accuracy), max(float(high), accuracy)
-
-
-def new_site_range(accuracies: Sequence[float], sizes: Sequence[float]) -> Interval:
-    """Returns where one more site's accuracy will lie, if it differs from S sites as they differ from each other.
-
-    It is Student's prediction interval, ȳ ± t(S − 1)·s·√(1 + 1/S), on y = arcsin √accuracy. On that scale sampling
-    noise has the variance 1/(4n) at any accuracy. s is at least that, since small sites can agree by chance.
-    """
-    y, count = np.arcsin(np.sqrt(accuracies)), len(accuracies)
-    variance = max(y.var(ddof=1), np.mean(1 / (4 * np.array(sizes))))
-    half = stdtrit(count - 1, 0.5 + LEVEL / 2) * np.sqrt(variance * (1 + 1 / count))
-    low, high = np.sin(np.clip([y.mean() - half, y.mean() + half], 0, np.pi / 2)) ** 2
-    return float(low), float(high)

@@ -17,19 +17,22 @@ from con2em_jax.data.checks.findings import Finding
 from con2em_jax.data.task import Task
 from con2em_jax.inference.stored import save_model
 from con2em_jax.runtime import hardware
-from con2em_jax.sites import page, recipes, sheets, suspects
+from con2em_jax.sites import answers_file, page, recipes, sheets, suspects
+from con2em_jax.sites.catching import Trade, read_catch
 from con2em_jax.sites.estimate import Evidence, estimate
 from con2em_jax.sites.examples import Examples
-from con2em_jax.sites.held_out import Learner, final_calibration, hold_out_sites
+from con2em_jax.sites.held_out import Learner, final_calibration, hold_out_sites, unseen_answers
 from con2em_jax.sites.new_site import looks_of_sites
 from con2em_jax.sites.recipes import Recipe
 from con2em_jax.sites.solved import SolvedLearner
 from con2em_jax.sites.trained import TrainedLearner, files_before_a_model
-from con2em_jax.sites.verdict import verdict
+from con2em_jax.sites.verdict import claims, verdict
 from con2em_jax.storage import layout, models
 from con2em_jax.storage.models import Origin, claim
 
 _ABOUT_THE_TRAINING_SPLIT = ("no_training_images", "no_validation_images", "tiny_sites", "unscored")  # findings
+
+Wish = str | Mapping[str, float] | None  # as for `--catch`
 
 
 def fit_images(
@@ -39,6 +42,7 @@ def fit_images(
     *,
     encoders: Sequence[str] = (),
     config: str = "",
+    catch: Wish = None,
 ) -> dict[str, Any]:
     """Makes a model from labelled photos of several sites, as `con2em fit` does, and returns its summary.
 
@@ -49,18 +53,19 @@ def fit_images(
         such as "train.steps", the head is trained and not solved.
       encoders: pretrained weights to choose among, instead of `model.weights`.
       config: a config to train by, such as "folder_finetune:erm".
+      catch: a costly class and the least share of it to find, such as `{"dent": 0.95}`.
     """
     folder = files.local(workdir)
-    return _fit(recipes.choose(images, folder, settings or {}, encoders, config), folder)
+    return _fit(recipes.choose(images, folder, settings or {}, encoders, config), folder, catch)
 
 
-def fit(config: ConfigDict, workdir: PathLike) -> dict[str, Any]:
+def fit(config: ConfigDict, workdir: PathLike, *, catch: Wish = None) -> dict[str, Any]:
     """Does what `fit_images` does, with models that are trained by `config`. It must name no test domain."""
     folder = files.local(workdir)
-    return _fit(recipes.training(config, folder), folder)
+    return _fit(recipes.training(config, folder), folder, catch)
 
 
-def _fit(recipe: Recipe, folder: Path) -> dict[str, Any]:
+def _fit(recipe: Recipe, folder: Path, wish: Wish) -> dict[str, Any]:
     config = recipe.configs[0]
     with claim(folder, "fit", beside=files_before_a_model(folder)) as earlier:
         task = Task.find(config.data, config.trial)
@@ -68,6 +73,7 @@ def _fit(recipe: Recipe, folder: Path) -> dict[str, Any]:
         if earlier and earlier.config.data.root != config.data.root and earlier.data != task.dataset.describe():
             root = earlier.config.data.root
             raise UserError(f"{folder} holds a model for other images, {root}. Choose a new --workdir.")
+        catch = None if wish is None else read_catch(wish, task.splits.classes)
         learner: Learner = (
             TrainedLearner(config, task, folder) if recipe.trains else SolvedLearner(recipe.configs, task.splits)
         )
@@ -85,18 +91,30 @@ def _fit(recipe: Recipe, folder: Path) -> dict[str, Any]:
         evidence = Evidence(splits, examples, sites, findings)
         summary = estimate(evidence, final, calibration.temperature)
         summary |= {"probably_wrong_labels": len(doubted), "wrong_labels": sheet.name}
+        rows, answers = unseen_answers(examples, list(held_out.values()), final.validation, calibration.temperature)
+        summary["catch"] = None
+        if catch:
+            trade = Trade.of(answers, splits.classes.index(catch.name), examples.groups[rows], examples.sites[rows])
+            catch = catch._replace(offset=trade.offset_for(catch.recall))
+            summary["catch"] = trade.summary(catch)
+            answers = answers._replace(logits=answers.logits + catch.offsets(splits.classes))
         summary = verdict(evidence, summary) | summary
 
         site_looks = looks_of_sites(splits.dataset, examples, final.model.network.image_size)
         cells = final.validation.cells._replace(limit=np.float32(calibration.limit), looks=site_looks)
-        model = dataclasses.replace(final.model, temperature=calibration.temperature, cells=cells)
+        model = dataclasses.replace(final.model, temperature=calibration.temperature, cells=cells, catch=catch)
         source = earlier.source if earlier else models.mark_of(final.validation.kernel.tolist())
         rehearsed = summary["rehearsal"] and {score: summary["rehearsal"][score] for score in models.REHEARSED}
+        name, places = Path(config.data.root).name or config.data.name, [examples.places[row] for row in rows]
         reports = {
-            layout.REPORT: page.render(Path(config.data.root).name or config.data.name, evidence, summary, doubted),
+            layout.REPORT: page.render(name, evidence, summary, doubted, model.network.extractor),
+            layout.LABEL_PAGE: suspects.page(name, doubted, splits, config.data.corrections),
+            layout.HELD_OUT: answers_file.text(splits.dataset, splits.classes, places, answers),
             layout.SUMMARY: json.dumps(summary, indent=2) + "\n",
         }
-        origin = Origin(final.config, task.dataset.describe(), source, rehearsed, command="fit")
+        origin = Origin(
+            final.config, task.dataset.describe(), source, rehearsed, command="fit", figures={"claims": claims(summary)}
+        )
         save_model(model, origin, folder, beside={**sheet.contents, **reports})
     return summary
 

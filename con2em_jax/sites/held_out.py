@@ -11,9 +11,10 @@ from ml_collections import ConfigDict
 
 from con2em_jax.inference.model import Cells, Model, Outputs
 from con2em_jax.runtime import console
-from con2em_jax.sites.adaptation import Rehearsal, rehearse
+from con2em_jax.sites.adaptation import Unadapted
 from con2em_jax.sites.calibration import Answers, Calibration
 from con2em_jax.sites.examples import Examples
+from con2em_jax.sites.rehearsal import Rehearsal, rehearse
 
 
 class Unseen(NamedTuple):
@@ -33,10 +34,11 @@ class Unseen(NamedTuple):
         columns = ("rows", "logits", "features", "distances")
         return self._replace(**{name: getattr(self, name)[mask] for name in columns})
 
-    def calibrated(self, calibration: Calibration) -> tuple[Outputs, np.ndarray]:
-        """Returns the outputs and the kernel that the model has with this calibration."""
+    def calibrated(self, calibration: Calibration, groups: np.ndarray) -> Unadapted:
+        """Returns what the model makes of them with this calibration, given their groups [m]."""
         temperature, limit = calibration
-        return Outputs(self.logits / temperature, self.features, self.distances / limit), self.kernel / temperature
+        outputs = Outputs(self.logits / temperature, self.features, self.distances / limit)
+        return Unadapted(outputs, self.kernel / temperature, self.cells, groups)
 
 
 class FinalModel(NamedTuple):
@@ -73,6 +75,7 @@ class HeldOutSite(NamedTuple):
     calibration: Calibration  # which was found without these answers
     choice: dict[str, Any]
     rehearsal: Rehearsal | None
+    kernel: np.ndarray  # [F, K], how the model's logits follow the features
 
     @property
     def unknown_share(self) -> float:
@@ -99,8 +102,10 @@ def hold_out_sites(learner: Learner) -> dict[int, HeldOutSite]:
             [answers[other] for other in others], [unseen[other].distances for other in others]
         )
         labels, groups = examples.labels[found.rows], examples.groups[found.rows]
-        rehearsal = rehearse(*found.calibrated(calibration), found.cells.class_means, labels, groups)
-        held_out[site] = HeldOutSite(found.rows, answers[site], found.distances, calibration, found.choice, rehearsal)
+        rehearsal = rehearse(found.calibrated(calibration, groups), labels)
+        held_out[site] = HeldOutSite(
+            found.rows, answers[site], found.distances, calibration, found.choice, rehearsal, found.kernel
+        )
     return held_out
 
 
@@ -114,3 +119,12 @@ def final_calibration(validation: Unseen, sites: Sequence[HeldOutSite]) -> Calib
     if not sites:  # the validation pictures have chosen the step, so they would flatter a temperature
         return Calibration.of([], [validation.distances])
     return Calibration.of([site.answers for site in sites], [site.distances for site in sites])
+
+
+def unseen_answers(
+    examples: Examples, sites: Sequence[HeldOutSite], validation: Unseen, temperature: float
+) -> tuple[np.ndarray, Answers]:
+    """Returns the rows and calibrated answers of the held-out sites, or with one site those of the validation."""
+    parts = [(site.rows, site.answers.logits / site.calibration.temperature) for site in sites]
+    rows, logits = map(np.concatenate, zip(*parts or [(validation.rows, validation.logits / temperature)], strict=True))
+    return rows, Answers(logits, examples.labels[rows])

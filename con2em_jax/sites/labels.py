@@ -5,6 +5,7 @@ find that digest.
 """
 
 import contextlib
+import difflib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -19,7 +20,7 @@ from con2em_jax.storage import models
 from con2em_jax.storage.models import Origin
 
 REQUEST = "to_label.csv"
-_COLUMNS = {"path": "path", "label": "label"}
+_NEW = "new:"  # before the name of a new class that looks like a slip of the keys
 _FINGERPRINT = "fingerprint"
 _PREFIX = "id-"  # before a digest, which a spreadsheet might otherwise take for a number
 
@@ -29,12 +30,12 @@ class _Row(NamedTuple):
     path: str
     label: str
     digest: str  # empty unless the row has its fingerprint
-    others: Mapping[str, str]  # the remaining cells, by the description of their column
+    others: Mapping[str, str]  # the remaining cells, by the title of their column
 
 
 def request(paths: Sequence[str], digests: Sequence[str]) -> Iterator[list[str]]:
     """Yields the rows of `to_label.csv`, with an empty label for each picture."""
-    yield [*_COLUMNS, _FINGERPRINT]
+    yield ["path", "label", _FINGERPRINT]
     for path, digest in zip(paths, digests, strict=True):
         yield [path_cell(path), "", _PREFIX + digest]
 
@@ -48,18 +49,19 @@ class LabelReader:
     """Reads tables of labels for a site.
 
     `asked` has the digests of the pictures that were asked for at this site, by their `path_key` at that time.
+    `new_classes` are those that earlier labels brought.
     """
 
-    def __init__(self, model: Model, site: NewSite, asked: Mapping[str, str]) -> None:
-        self._model, self._root, self._asked, self._digests = model, site.root, asked, set(site.digests)
+    def __init__(self, model: Model, site: NewSite, asked: Mapping[str, str], new_classes: Sequence[str] = ()) -> None:
+        self._model, self._site, self._asked, self._digests = model, site, asked, set(site.digests)
+        self._root = site.folder
         self._digest_at = dict(zip(map(path_key, site.paths), site.digests, strict=True))
-        self._class_named = {
-            names.folded(form(name)): name for form in (spreadsheet_safe, str) for name in model.classes
-        }
+        classes = [*model.classes, *new_classes]
+        self._class_named = {names.folded(form(name)): name for form in (spreadsheet_safe, str) for name in classes}
 
     def read(self, sheet: Path) -> dict[str, str]:
         """Returns class names by digest, with "" for a picture that was passed over, or nothing if it has no label."""
-        rows, found = list(_rows(sheet)), dict[str, str]()
+        rows, found = list(_rows(sheet, self._model.classes)), dict[str, str]()
         written_for = _written_for(sheet)
         for row in rows:
             if not row.label:
@@ -68,19 +70,36 @@ class LabelReader:
                 if passed_over := row.digest or self._asked.get(path_key(row.path)):
                     found.setdefault(passed_over, "")
                 continue
-            if (name := self._class_named.get(names.folded(row.label))) is None:
-                error = unknown_name("class", row.label, self._model.classes)
-                raise UserError(f"{row.place}: {error} Or leave the label empty.")
-            digest = self._digest_in_site(row, sheet, written_for)
+            name, digest = self._class_of(row.label, row.place), self._digest_in_site(row, sheet, written_for)
             if found.get(digest, "") not in ("", name):
                 raise UserError(f"{row.place}: {row.path}, or a copy of it, has another label further up. Keep one.")
             found[digest] = name
         return found if any(found.values()) else {}
 
+    def listed(self) -> dict[str, str]:
+        """Returns the class names by digest that the site's own label file gives, if it came as one."""
+        rows = zip(self._site.digests, self._site.labels, strict=True)
+        return {digest: self._class_of(label, str(self._site.root)) for digest, label in rows if label}
+
+    def _class_of(self, label: str, place: str) -> str:
+        """A name that the model lacks is a new class, unless it looks like a known one mistyped, or like its number."""
+        name = label.removeprefix(_NEW).strip()
+        if (key := names.folded(name)) in self._class_named:
+            return self._class_named[key]
+        classes = list(dict.fromkeys(self._class_named.values()))
+        alike = difflib.get_close_matches(key, self._class_named, 1, cutoff=0.7)
+        alike += [known for known in self._class_named if known.startswith(key)]
+        if not name or (name == label and (alike or not any(map(str.isalpha, name)))):
+            error = unknown_name("class", name, classes)
+            raise UserError(f"{place}: {error} If it is a new class, write {_NEW}{name}.")
+        return self._class_named.setdefault(key, name)
+
     def _refuse_misplaced_label(self, row: _Row) -> None:
         for column, cell in row.others.items():
             if names.folded(cell) in self._class_named:
-                raise UserError(f"{row.place}: {cell!r} is in {column}, and `label` is empty. Move it into `label`.")
+                raise UserError(
+                    f"{row.place}: {cell!r} is in the column {column!r}, and `label` is empty. Move it into `label`."
+                )
 
     def _digest_in_site(self, row: _Row, sheet: Path, written_for: Origin | None) -> str:
         digest = row.digest or self._look_up(row.path, sheet, written_for)
@@ -106,7 +125,7 @@ class LabelReader:
         # A table speaks of the pictures that it lies among, if there are any such.
         folders, asked = [*sheet.resolve().parents, self._root, *self._root.parents, Path.cwd()], self._asked
         if written_for and written_for.adapted:
-            folders, asked = [Path(written_for.adapted["images"])], written_for.adapted["asked"]
+            folders, asked = [root := Path(written_for.adapted["images"]), root.parent], written_for.adapted["asked"]
         elif not sheet.match("to_label*"):
             asked = {}  # in the user's table, a path means the file that is there now
         for folder in folders:
@@ -128,14 +147,8 @@ def _written_for(sheet: Path) -> Origin | None:
     return None
 
 
-def _rows(sheet: Path) -> Iterator[_Row]:
-    for table in label_files.read(sheet, _COLUMNS):
-        header = [title.casefold() for title in table.header] if table.has_header else list(_COLUMNS)
-        if not _COLUMNS.keys() <= set(header) or len(table.header) < 2:
-            raise UserError(f"{table.name} needs the columns `path` and `label`. Name them in its first row.")
-        path, label = map(header.index, _COLUMNS)
-        for number, cells in table.rows():
-            others = {f"column {index + 1}": cell for index, cell in enumerate(cells) if index not in (path, label)}
-            fingerprint = cells[header.index(_FINGERPRINT)] if _FINGERPRINT in header else ""
-            digest = fingerprint.removeprefix(_PREFIX) if fingerprint.startswith(_PREFIX) else ""
-            yield _Row(f"{table.name}, row {number}", cells[path], cells[label], digest, others)
+def _rows(sheet: Path, classes: Sequence[str]) -> Iterator[_Row]:
+    for place, path, label, others in label_files.paths_and_labels(sheet):
+        fingerprint = others.get(_FINGERPRINT, "")
+        digest = fingerprint.removeprefix(_PREFIX) if fingerprint.startswith(_PREFIX) else ""
+        yield _Row(place, path, "" if names.is_missing(label) and label not in classes else label, digest, others)

@@ -1,4 +1,4 @@
-"""The unlabelled pictures that `adapt` is given, and a few plain measures that say in words how they differ."""
+"""The pictures that `adapt` is given, and a few plain measures that say in words how they differ."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,9 +8,11 @@ import numpy as np
 
 from con2em_jax.data.images.crops import resize
 from con2em_jax.data.pipeline.dataset import Dataset
+from con2em_jax.data.sources import names
+from con2em_jax.inference.inbox import Inbox
 from con2em_jax.inference.model import Model, Outputs
-from con2em_jax.inference.predict import Inbox
 from con2em_jax.runtime.threads import pieces
+from con2em_jax.sites.adaptation import Unadapted, kernel_of
 from con2em_jax.sites.examples import Examples
 
 _SAMPLE = 300  # pictures, over all training sites
@@ -25,28 +27,38 @@ MEASURES = {
 
 
 class NewSite(NamedTuple):
-    """The n pictures beneath `root`, and what a model's network makes of them."""
+    """The n pictures in the folder or label file `root`, and what a model's network makes of them."""
 
     root: Path
     paths: Sequence[str]
     digests: Sequence[str]  # of their pixels
+    labels: Sequence[str]  # as the label file gives them, or empty
+    groups: np.ndarray  # [n], numbered. Copies of a picture share one
     logits: np.ndarray  # [n, K], uncalibrated
     features: np.ndarray  # [n, F]
     look: np.ndarray  # their mean brightness and the like
 
     @classmethod
-    def read(cls, model: Model, root: Path) -> "NewSite":
+    def read(cls, model: Model, root: Path, inbox: Inbox) -> "NewSite":
         """Runs the model's network on every picture that can be read."""
-        inbox, paths, digests, looks, by_batch = Inbox(model, [str(root)]), [], [], [], []
+        examples, digests, looks, by_batch = [], [], [], []
         for batch in pieces(inbox.pictures("Encoding"), model.network.batch_size):
             pictures = [picture for _, picture in batch]
-            paths += [path for path, _ in batch]
+            examples += [example for example, _ in batch]
             digests += [picture.digest for picture in pictures]
             looks += [_look_of(picture.pixels) for picture in pictures]
             by_batch.append(model.network.logits_and_features(pictures))
         inbox.report("Read")
         logits, features = map(np.concatenate, zip(*by_batch, strict=True))
-        return cls(root, paths, digests, logits, features, np.mean(looks, axis=0))
+        keys = [names.folded(example.group) or digest for example, digest in zip(examples, digests, strict=True)]
+        groups = np.unique(keys, return_inverse=True)[1]
+        paths, labels = [example.file for example in examples], [example.label for example in examples]
+        return cls(root, paths, digests, labels, groups, logits, features, np.mean(looks, axis=0))
+
+    @property
+    def folder(self) -> Path:
+        """The folder at which the site's relative paths start."""
+        return self.root if self.root.is_dir() else self.root.parent
 
     @property
     def first_rows(self) -> dict[str, int]:
@@ -60,6 +72,11 @@ class NewSite(NamedTuple):
         """Returns the outputs of a model that has the same network, whatever its correction and cells."""
         unknown = model.require_cells().unknown(self.features)
         return Outputs(np.asarray(model.calibrate(self.logits, self.features)), self.features, np.asarray(unknown))
+
+    def unadapted(self, model: Model) -> Unadapted:
+        """Returns all that adapting such a model needs."""
+        outputs = self.outputs(model)
+        return Unadapted(outputs, kernel_of(model, outputs.logits, self.features), model.require_cells(), self.groups)
 
 
 def _look_of(pixels: np.ndarray) -> np.ndarray:

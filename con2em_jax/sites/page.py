@@ -1,5 +1,6 @@
 """A fit's `report.html`: the verdict, the estimate, accuracy by class, doubtful labels, calibration and mistakes."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -7,23 +8,30 @@ import numpy as np
 
 from con2em_jax.data.checks.listing import count_rows
 from con2em_jax.data.checks.page import illustrate
-from con2em_jax.data.images.crops import resize
+from con2em_jax.data.pipeline.dataset import Place
 from con2em_jax.data.pipeline.splits import Splits
+from con2em_jax.data.sources.names import gathered
+from con2em_jax.features.extraction import Extractor
 from con2em_jax.rendering import drawing, pages
 from con2em_jax.rendering.drawing import Drawing
 from con2em_jax.rendering.pages import Chart, Thumbnail
 from con2em_jax.sites import verdict
 from con2em_jax.sites.calibration import Answers, Pooled
+from con2em_jax.sites.catching import trade_rows
 from con2em_jax.sites.estimate import Evidence
+from con2em_jax.sites.explaining import Explainer
 from con2em_jax.sites.suspects import Disagreement, disagreements
 from con2em_jax.sites.verdict import Summary
 
 _MOST_MISTAKES, _MOST_SUSPECTS, _MOST_NAMED_LINES = 24, 48, 10
+_MOST_EXPLAINED = 6  # each takes as long as encoding 16 pictures
 _SIDE = 128  # of a thumbnail, in pixels
 
 
-def render(name: str, evidence: Evidence, summary: Summary, suspects: Sequence[Disagreement]) -> str:
-    """Returns the page of the data set that has this name."""
+def render(
+    name: str, evidence: Evidence, summary: Summary, suspects: Sequence[Disagreement], extractor: Extractor | None
+) -> str:
+    """Returns the page of the data set that has this name. With the model's frozen encoder, it explains mistakes."""
     dataset, (opening, *reasons) = evidence.splits.dataset, summary["verdict"].split("\n")
     claim, _, measured = opening.partition(". ")
     return pages.render(
@@ -33,7 +41,8 @@ def render(name: str, evidence: Evidence, summary: Summary, suspects: Sequence[D
         claim=claim.rstrip(".") + ".",
         reasons=[measured, *reasons],
         grounds=verdict.range_in_words(summary),
-        held_out=_held_out(evidence, summary) if evidence.sites else None,
+        trade=trade_rows(summary["catch"]),
+        held_out=_held_out(evidence, summary, extractor) if evidence.sites else None,
         suspects=list(_illustrated(evidence.splits, suspects[:_MOST_SUSPECTS])),
         choice_in_words=verdict.choice_in_words,
         counts=count_rows(dataset),
@@ -41,18 +50,22 @@ def render(name: str, evidence: Evidence, summary: Summary, suspects: Sequence[D
     )
 
 
-def _held_out(evidence: Evidence, summary: Summary) -> dict[str, Any]:
+def _held_out(evidence: Evidence, summary: Summary, extractor: Extractor | None) -> dict[str, Any]:
     """What only a fit on several sites can show."""
     with drawing.style():
         drawings = [_reliability(evidence, summary["calibration"]), _coverage(evidence)]
         charts = [Chart(drawn.title, drawn.caption, drawn.saved("svg")) for drawn in drawings]
+    mistakes = _surest_mistakes(evidence)
+    explained = _to_explain(evidence, summary, mistakes) if extractor else []
     return {
         "sites": verdict.site_rows(summary),
+        "groups": summary["per_group"] and verdict.group_rows(summary),
         "classes": list(_class_rows(evidence.splits.classes, evidence.answers)),
         "rehearsal": summary["rehearsal"] and verdict.rehearsal_rows(summary["rehearsal"]),
         "charts": charts,
         "thresholds": [_threshold_row(level) for level in summary["calibration"]["thresholds"]],
-        "mistakes": list(_illustrated(evidence.splits, _surest_mistakes(evidence))),
+        "explained": list(_explained(evidence, extractor, explained)) if extractor and explained else [],
+        "mistakes": list(_illustrated(evidence.splits, [each for each in mistakes if each not in explained])),
         "choices": [
             [name, verdict.choice_in_words(site.choice), site.choice["encoder"], f"{site.unknown_share:.1%}"]
             for name, site in evidence.sites.items()
@@ -130,7 +143,29 @@ def _surest_mistakes(evidence: Evidence) -> list[Disagreement]:
     return sorted(found, key=lambda mistake: -mistake.probability)[:_MOST_MISTAKES]
 
 
+def _to_explain(evidence: Evidence, summary: Summary, mistakes: Sequence[Disagreement]) -> list[Disagreement]:
+    """Takes each site's surest mistakes in turn, where its model had the final model's encoder."""
+    domains, encoder = evidence.splits.dataset.domains, summary["choice"]["encoder"]
+    by_site = gathered(mistakes, lambda mistake: domains[mistake.place[0]])
+    queues = [found for name, found in by_site.items() if evidence.sites[name].choice["encoder"] == encoder]
+    return [mistake for turn in itertools.zip_longest(*queues) for mistake in turn if mistake][:_MOST_EXPLAINED]
+
+
+def _explained(evidence: Evidence, extractor: Extractor, mistakes: Sequence[Disagreement]) -> Iterator[tuple[Any, ...]]:
+    splits, dataset = evidence.splits, evidence.splits.dataset
+    explainer = Explainer(extractor, dataset, evidence.examples)
+    nearest = explainer.nearest([mistake.place for mistake in mistakes])
+    for mistake, shown, neighbours in zip(mistakes, _illustrated(splits, mistakes), nearest, strict=True):
+        kernel = evidence.sites[dataset.domains[mistake.place[0]]].kernel
+        attended = explainer.attended(mistake.place, kernel[:, mistake.answer] - kernel[:, mistake.label])
+        alike = [(_thumbnail(splits, (site, row)), dataset.examples[site][row].label) for site, row in neighbours]
+        yield shown, Thumbnail.whole("where it looked", attended, _SIDE), alike
+
+
 def _illustrated(splits: Splits, cases: Iterable[Disagreement]) -> Iterator[tuple[Thumbnail, str, str, float]]:
-    for (site, row), label, answer, probability in cases:
-        picture = Thumbnail.of(splits.dataset.paths[site][row], resize(splits.dataset.image(site, row), _SIDE), _SIDE)
-        yield picture, splits.classes[label], splits.classes[answer], probability
+    for place, label, answer, probability in cases:
+        yield _thumbnail(splits, place), splits.classes[label], splits.classes[answer], probability
+
+
+def _thumbnail(splits: Splits, place: Place) -> Thumbnail:
+    return Thumbnail.whole(splits.dataset.paths[place[0]][place[1]], splits.dataset.image(*place), _SIDE)

@@ -26,7 +26,7 @@ _SOLVED_SETTINGS = {
     *("model.backbone", "model.weights", "model.dtype", "model.prompt"),
     *("data.name", "data.root", "data.cache_dir", "data.test_domains", "data.group_pattern", "data.layout"),
     *("data.columns", "data.given_split", "data.pixel_range", "data.image_size", "data.workers", "data.memory_gb"),
-    "data.reading",
+    *("data.reading", "data.corrections"),
 }
 
 

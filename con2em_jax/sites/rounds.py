@@ -1,14 +1,15 @@
 """What one round of `adapt` takes over from the rounds before it, and which folders it may replace."""
 
-import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from con2em_jax.base.errors import UserError
 from con2em_jax.base.text import printable
 from con2em_jax.features.linear import Linear
-from con2em_jax.inference.model import Model
+from con2em_jax.inference.model import Catch, Model
 from con2em_jax.runtime import console
 from con2em_jax.sites import sheets
 from con2em_jax.sites.labels import REQUEST, LabelReader
@@ -17,19 +18,22 @@ from con2em_jax.storage import models
 from con2em_jax.storage.models import Origin, as_safetensors
 
 _SAMPLE = 200  # of a site's pictures, by which it is recognised
-_START = "unadapted.safetensors"  # the correction and the cells' means that every round at a site starts from
+_START = "unadapted.safetensors"  # the parts of the model that a round changes, as every round at a site finds them
 
 
 class Record(NamedTuple):
     """What `adapt` remembers of a site, as `Origin.adapted`. A picture is known by the digest of its pixels."""
 
-    images: str  # the site's folder
+    images: str  # the site's folder or label file
     fit: str | None  # the `source` of the model that was adapted, if that was recorded
     pictures: Sequence[str]  # a sample, by which the site is recognised
     labelled: Sequence[str]  # the pictures whose labels the model has learned from, here or at an earlier site
     labels: Mapping[str, str]  # the class names that were given here, by picture
     shares: Mapping[str, float] | None  # as given, by class name
     asked: Mapping[str, str]  # the pictures that a `to_label.csv` has listed, by their paths there
+    drawn: Sequence[str] = ()  # those among them that were drawn at random, which earlier releases did not do
+    new_classes: Sequence[str] = ()  # that the labels have brought
+    catch: Mapping[str, float] | None = None  # as given
 
     def is_of(self, site: NewSite) -> bool:
         """Tells whether a site has the recorded pictures, though some may have come or gone, or all have moved."""
@@ -40,6 +44,21 @@ class Record(NamedTuple):
 
 
 Rounds = dict[Path, Record]  # the earlier ones at this site, by the folder that holds each
+
+
+def merged(earlier: Rounds) -> Record:
+    """Returns what the earlier rounds remember together. A later one overrules those before it."""
+    past = Record("", None, (), (), {}, None, {})
+    for record in earlier.values():
+        past = past._replace(
+            labels={**past.labels, **record.labels},
+            shares=record.shares or past.shares,
+            asked={**past.asked, **record.asked},
+            drawn=[*{*past.drawn, *record.drawn}],
+            new_classes=[*past.new_classes, *record.new_classes],
+            catch=record.catch or past.catch,
+        )
+    return past
 
 
 def sample_of(digests: Collection[str]) -> list[str]:
@@ -60,14 +79,25 @@ def start_of(model: Model, origin: Origin, folder: Path, site: NewSite) -> tuple
         if correction and not model.correction:  # format version 2 had changed the head itself, and kept the whole one
             correction = correction.plus(Linear(**model.network.variables["params"]["head"]).scaled(-1))
         cells = model.require_cells()._replace(means=kept["means"], class_means=kept["class_means"])
-        model = dataclasses.replace(model, correction=correction, cells=cells)
+        classes = model.classes[: len(cells.class_means)]
+        catch = None
+        if "catch" in kept:
+            label, recall, offset = kept["catch"].tolist()
+            catch = Catch(classes[int(label)], recall, offset)
+        temperature = float(kept.get("temperature", model.temperature))
+        model = Model(classes, model.step, model.network, temperature, model.reading, cells, correction, catch)
     return model, record.fit, {folder: record}
 
 
 def start_files(start: Model) -> dict[str, bytes]:
     """Returns the file from which `start_of` gets this model back."""
-    cells, correction = start.require_cells(), start.correction._asdict() if start.correction else {}
-    return {_START: as_safetensors({"means": cells.means, "class_means": cells.class_means, **correction})}
+    cells = start.require_cells()
+    kept = {"means": cells.means, "class_means": cells.class_means, "temperature": np.array(start.temperature)}
+    if start.correction:
+        kept |= start.correction._asdict()
+    if start.catch:
+        kept["catch"] = np.array([start.classes.index(start.catch.name), start.catch.recall, start.catch.offset])
+    return {_START: as_safetensors(kept)}
 
 
 def round_to_replace(folder: Path, replaced: Origin, fit: Origin, site: NewSite) -> Record:
@@ -87,10 +117,10 @@ def round_to_replace(folder: Path, replaced: Origin, fit: Origin, site: NewSite)
 def gather_labels(reader: LabelReader, earlier: Rounds, given: Sequence[Path]) -> dict[str, str]:
     """Returns the class names by digest, with "" for a picture that was passed over.
 
-    They come from the sheets in the earlier rounds' folders, from what those rounds remember, and from the sheets
-    that were `given`. Each of these sources corrects those before it.
+    They come from the sheets in the earlier rounds' folders, from what those rounds remember, from the site's own
+    label file, and from the sheets that were `given`. Each of these sources corrects those before it.
     """
-    known = {digest: name for record in earlier.values() for digest, name in record.labels.items()}
+    known = {digest: name for record in earlier.values() for digest, name in record.labels.items()} | reader.listed()
     for sheet in given:
         if not (labels := reader.read(sheet)):
             raise UserError(f"{sheet} has no labels. Write each picture's class into the column `label`.")

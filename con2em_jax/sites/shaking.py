@@ -12,7 +12,9 @@ def shaken(pixels: np.ndarray, digest: str) -> np.ndarray:
     side = size * rng.uniform(0.6, 1)
     left, top = rng.uniform(0, size - side, 2)
     coarse = round(size * 2 ** rng.uniform(-2, 0))
-    image = Image.fromarray(pixels).resize((coarse, coarse), Image.Resampling.BILINEAR, (left, top, left + side, top + side))
+    image = Image.fromarray(pixels).resize(
+        (coarse, coarse), Image.Resampling.BILINEAR, (left, top, left + side, top + side)
+    )
     rgb = np.asarray(image.resize((size, size), Image.Resampling.BILINEAR)) / 255
 
     gamma, gains = 2 ** rng.uniform(-0.7, 0.7), 2 ** rng.uniform(-0.3, 0.3, 3)

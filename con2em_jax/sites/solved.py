@@ -102,7 +102,7 @@ class FrozenEncoder:
         def load(index: int) -> np.ndarray:
             return shaking.shaken(resize(dataset.image(*places[index]), size), digests[index])
 
-        console.note("Trying shaken views of the pictures, since the plain ones were not shown to be enough.")
+        console.note("Trying shaken views too, since the plain pictures were not shown to be enough.")
         keys = [f"{digest} shaken {shaking.REVISION}" for digest in digests]
         return self.extractor.features(keys, load, count_workers(self.config.data.workers))
 

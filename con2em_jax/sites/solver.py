@@ -167,7 +167,9 @@ class Solver:
                 distances[~training] = cells.distance(features[~training])
                 trial.distances.append(distances)
             tried = self._shaken_candidates if is_shaken else self.candidates
-            for candidate, head in self._heads(data, moments, [each for each in tried if each.encoding == index]).items():
+            for candidate, head in self._heads(
+                data, moments, [each for each in tried if each.encoding == index]
+            ).items():
                 trial.logits[candidate] = head(features)
         return trial
 

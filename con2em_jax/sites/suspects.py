@@ -9,10 +9,12 @@ from scipy.stats import median_abs_deviation
 from con2em_jax.base.text import path_cell, spreadsheet_safe
 from con2em_jax.data.pipeline.dataset import Place
 from con2em_jax.data.pipeline.splits import Splits
+from con2em_jax.data.sources import corrections
+from con2em_jax.sites import label_page
 from con2em_jax.sites.calibration import Answers, fit_temperature
-from con2em_jax.sites.estimate import site_interval
 from con2em_jax.sites.examples import Examples
 from con2em_jax.sites.held_out import HeldOutSite, Unseen
+from con2em_jax.sites.intervals import wilson
 
 _SURE = 0.8  # the least probability of the other class
 _OUTLYING = 3.5  # in standard deviations, beyond the pictures that have the same label
@@ -74,6 +76,16 @@ def as_rows(suspects: Sequence[Disagreement], splits: Splits) -> Iterator[list[s
         yield [path_cell(splits.dataset.paths[site][row]), *names, f"{probability:.3f}"]
 
 
+def page(name: str, suspects: Sequence[Disagreement], splits: Splits, corrected: str) -> str | None:
+    """Returns the page to label them afresh, if there are any. Its file keeps what was `corrected` before."""
+    earlier = corrections.read(corrected) if corrected else {}
+    places = {path_cell(splits.dataset.paths[site][row]): (site, row) for (site, row), *_ in suspects}
+    asked = [path for path in places if path not in earlier][: label_page.MOST]
+    rows = [["path", "label"], *([path, ""] for path in asked), *map(list, earlier.items())]
+    pictures = (splits.dataset.image(*places[path]) for path in asked)
+    return label_page.for_fit(name, splits.classes, rows, pictures) if suspects else None
+
+
 def probably_wrong(answers: Answers, sites: np.ndarray) -> np.ndarray:
     """Returns the mask [m] of the labels to doubt, from calibrated answers for unseen pictures of these sites [m].
 
@@ -89,7 +101,7 @@ def probably_wrong(answers: Answers, sites: np.ndarray) -> np.ndarray:
 
     recalls, counts = answers.recalls, np.bincount(labels, minlength=logits.shape[1])
     for label, other in set(zip(labels[is_doubted], predicted[is_doubted], strict=True)):
-        least_recall, _ = site_interval(recalls[label], counts[label])
+        least_recall, _ = wilson(recalls[label], counts[label])
         is_rare = counts[other] > _COMMONER * counts[label]
         rows = np.flatnonzero(is_doubted & (labels == label) & (predicted == other))
         if least_recall < (_KNOWN_IF_RARE if is_rare else _KNOWN):

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from con2em_jax.base.text import counted, printable, some, table
-from con2em_jax.sites.adaptation import SCORES, WORTH_IT
 from con2em_jax.sites.calibration import Answers
-from con2em_jax.sites.estimate import LEVEL, Evidence
+from con2em_jax.sites.catching import catch_in_words, trade_rows
+from con2em_jax.sites.estimate import Evidence
+from con2em_jax.sites.intervals import LEVEL
+from con2em_jax.sites.rehearsal import SCORES, WORTH_IT
 
 _GOOD = 0.9  # a balanced accuracy
 _POOR_RECALL = 0.6
@@ -30,6 +32,8 @@ def verdict(evidence: Evidence, summary: Summary) -> dict[str, Any]:
         lines.append(f"Classes that it often gets wrong: {_scored(classes)}.")
     if evidence.sites:
         lines.append(_against_the_commonest_class(summary))
+    if summary["catch"]:
+        lines += _caught(summary)
     best, *others = _remedies(evidence, summary, fitness, classes)
     lines += [f"What would help most: {best}.", *(f"Also: {other}." for other in others[:2])]
     if suspects := summary["probably_wrong_labels"]:  # last, since even a good model is at times the one that is wrong
@@ -40,6 +44,17 @@ def verdict(evidence: Evidence, summary: Summary) -> dict[str, Any]:
         "failing_sites": list(sites),
         "failing_classes": list(classes),
     }
+
+
+def claims(summary: Summary) -> list[str]:
+    """Returns what the model's card will say of the fit. It names no site."""
+    found = [summary["verdict"].split("\n")[0], range_in_words(summary)[0]]
+    return found + _caught(summary) if summary["catch"] else found
+
+
+def _caught(summary: Summary) -> list[str]:
+    where = "at the held-out sites" if summary["sites"] else "among unseen pictures of its own site"
+    return [*catch_in_words(summary["catch"], where), "At a new site, only that site's labels can promise a recall."]
 
 
 def _is_too_wide(new_site: Summary) -> bool:
@@ -117,7 +132,7 @@ def _remedies(evidence: Evidence, summary: Summary, fitness: str, classes: Mappi
     if classes:
         yield f"add pictures of {some(list(classes))} from more sites"
     elif fitness == "fit":
-        yield "score a few labelled pictures of the new site with `con2em eval --data`, to be sure"
+        yield "label the pictures that `con2em adapt` picks at the new site, to learn the accuracy there"
     elif evidence.sites:
         yield "add labelled pictures from sites like the next one"
 
@@ -137,9 +152,13 @@ def format_summary(summary: Summary) -> str:
     if summary["sites"]:
         header, *rows = site_rows(summary)
         if len(rows) > _MOST_ROWS:
-            rows = sorted(rows, key=lambda row: summary["held_out_accuracy"][row[0]])[:_MOST_ROWS]
+            rows = sorted(rows, key=lambda row: summary["held_out_balanced_accuracy"][row[0]])[:_MOST_ROWS]
             header[0] = f"the worst {_MOST_ROWS} sites"
         blocks.append(table([header, *rows]))
+    if 0 < len(summary["per_group"]) <= _MOST_ROWS:
+        blocks.append(table(group_rows(summary)))
+    if trade := trade_rows(summary["catch"]):
+        blocks.append(table(trade))
     if summary["rehearsal"]:
         header, *rows = rehearsal_rows(summary["rehearsal"])
         blocks.append(table([header, *(rows if len(rows) <= _MOST_ROWS else rows[-1:])]))
@@ -159,11 +178,11 @@ def range_in_words(summary: Summary) -> list[str]:
     count, span = len(summary["sites"]), f"{math.floor(100 * new_site['low'])}% to {math.ceil(100 * new_site['high'])}%"
     if _is_too_wide(new_site):
         cause = f"{count} sites tell too little" if count < 6 else "your sites differ too much"
-        claim = f"The range for a new site's accuracy, {span}, is too wide to mean anything: {cause}."
+        claim = f"The range for a new site's balanced accuracy, {span}, is too wide to mean anything: {cause}."
     else:
         claim = (
-            f"Expect an accuracy of {span} at a new site. This should hold for {new_site['level']:.0%} of sites that"
-            f" differ from your {count} as these differ from each other."
+            f"Expect a balanced accuracy of {span} at a new site. This should hold for {new_site['level']:.0%} of"
+            f" sites that differ from your {count} as these differ from each other."
         )
     return [claim, *_copies_in_words(summary), *summary["cautions"]]
 
@@ -186,11 +205,19 @@ def choice_in_words(choice: Mapping[str, Any]) -> str:
 def site_rows(summary: Summary) -> list[list[str]]:
     """Returns the table of the held-out sites, with its header."""
     interval_title = f"{LEVEL:.0%} interval"
-    rows = [["held-out site", "balanced", "accuracy", interval_title, "majority baseline", "images", "groups"]]
+    rows = [["held-out site", "balanced", interval_title, "accuracy", "majority baseline", "images", "groups"]]
     for name, site in summary["sites"].items():
-        scores = [f"{summary[key][name]:.1%}" for key in ("held_out_balanced_accuracy", "held_out_accuracy")]
+        balanced, plain = [f"{summary[key][name]:.1%}" for key in ("held_out_balanced_accuracy", "held_out_accuracy")]
         interval, baseline = "{:.1%} to {:.1%}".format(*site["interval"]), f"{site['majority_baseline']:.1%}"
-        rows.append([name, *scores, interval, baseline, f"{site['images']:,}", f"{site['groups']:,}"])
+        rows.append([name, balanced, interval, plain, baseline, f"{site['images']:,}", f"{site['groups']:,}"])
+    return rows
+
+
+def group_rows(summary: Summary) -> list[list[str]]:
+    """Returns the table of the answers for whole groups, with its header."""
+    rows = [["one answer a group", "balanced", "accuracy", "groups"]]
+    for name, site in summary["per_group"].items():
+        rows.append([name, f"{site['balanced_accuracy']:.1%}", f"{site['accuracy']:.1%}", f"{site['groups']:,}"])
     return rows
 
 

@@ -19,6 +19,8 @@ FOLDS = "folds"  # a work directory for each held-out site
 ANSWERS = "answers.npz"  # in each of those
 ESTIMATE = "estimate.json"
 REPORT = "report.html"
+LABEL_PAGE = "label.html"
+HELD_OUT = "held_out.csv"
 SUSPECTS = "wrong_labels.csv"
 
 # Markers.

@@ -39,7 +39,7 @@ _CURE = "Copy it again, or run the command that made it again."
 
 
 class Origin(NamedTuple):
-    """What is known of the making of a model. An export keeps only the `source` and the `rehearsal`."""
+    """What is known of the making of a model. An export keeps only the `source`, the `rehearsal` and the `figures`."""
 
     config: ConfigDict
     data: Mapping[str, Any]  # its training data, as `Dataset.describe` gives it
@@ -48,6 +48,7 @@ class Origin(NamedTuple):
     adapted: Mapping[str, Any] | None = None  # what `adapt` remembers of the site, for its next round
     command: str = "fit"  # or "train", "adapt", "combine" or "export"
     record: Mapping[str, Any] = {}  # its figures on the validation images, if it was scored outside a run
+    figures: Mapping[str, Any] = {}  # for its card: "claims" as sentences, and any "interval" of its accuracy at a site
 
     @classmethod
     def read(cls, folder: Path) -> "Origin":
@@ -55,7 +56,7 @@ class Origin(NamedTuple):
         index = read_index(folder)
         try:
             config = unflatten(defaults(SETTINGS) | flatten(index["config"]))
-            return cls(**{field: index[field] for field in cls._fields} | {"config": config})
+            return cls(**{field: index[field] for field in cls._fields if field in index} | {"config": config})
         except (LookupError, TypeError, AttributeError) as error:
             raise damaged(folder / INDEX, error) from error
 

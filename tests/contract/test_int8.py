@@ -103,8 +103,23 @@ def test_a_fit_records_int8_and_every_form_of_it_answers_alike(photos, tmp_path,
     np.testing.assert_allclose(logits, model.logits(pictures), atol=1e-3)
 
 
+def test_a_float_model_is_rounded_on_request_and_checked_on_its_own_pictures(root, tmp_path, monkeypatch):
+    fitting.skip_saving_charts(monkeypatch)
+    weights = str(widened("vit", tmp_path / "weights"))
+    fit_images(root, tmp_path / "fit", {"model.weights": weights, "data.image_size": 40, "model.dtype": "float32"})
+    exact, rounded = (export(tmp_path / "fit", tmp_path / str(int8), onnx=True, int8=int8) for int8 in (False, True))
+    assert restore(rounded).network.encoder.is_int8 and not restore(exact).network.encoder.is_int8
+    assert (rounded / "model.onnx").stat().st_size < 0.8 * (exact / "model.onnx").stat().st_size
+    assert "of 63 real pictures" in (rounded / "model_card.md").read_text()
+
+    moved = root.rename(tmp_path / "moved")
+    with pytest.raises(UserError, match="Add --images"):
+        export(tmp_path / "fit", int8=True)
+    assert "of 21 real" in (export(tmp_path / "fit", int8=True, images=moved / "east") / "model_card.md").read_text()
+
+
 def test_int8_is_refused_where_it_would_do_nothing():
     with pytest.raises(UserError, match="int8 is for our transformers"):
         find_encoder("resnet18", "int8")
     with pytest.raises(UserError, match="can't learn in int8"):
-        validate(load_config("folder:erm", {"model.backbone": "dinov2_small", "model.dtype": "int8"}))
+        validate(load_config("pacs:erm", {"model.backbone": "dinov2_small", "model.dtype": "int8"}))

@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from PIL import Image
 
 from con2em_jax import UserError, export, restore
 from con2em_jax.cli.main import main
@@ -81,14 +82,21 @@ def test_the_example_in_the_docs_answers_as_predict_does(finished, photos, tmp_p
     assert str(toys.REPOSITORY).encode() not in (tmp_path / "model/model.onnx").read_bytes()
 
     page = (toys.REPOSITORY / "docs/deploy.md").read_text(encoding="utf-8")
-    (example,) = re.findall(r"```py\n(import json.*?)```", page, re.DOTALL)
+    (example,) = re.findall(r"```py\n(import io, json.*?)```", page, re.DOTALL)
     alone = "import sys; sys.modules.update(jax=None, con2em_jax=None, onnx=None)\n"
     paths = [str(path) for path in sorted(photos.glob("south/*/*[01].png"))]
+    noise = np.random.default_rng(0).integers(256, size=(900, 1300, 4), dtype=np.uint8)
+    picture, exif = Image.fromarray(noise), Image.Exif()
+    exif[0x0112] = 6  # turned by a quarter
+    picture.convert("RGB").save(tmp_path / "large.jpg", exif=exif)
+    picture.save(tmp_path / "large.png")
+    picture.resize((20, 20)).save(tmp_path / "transparent.png")
+    paths += [str(tmp_path / name) for name in ("large.jpg", "large.png", "transparent.png")]
     printed = subprocess.check_output([sys.executable, "-c", alone + example, *paths], cwd=tmp_path, text=True)
 
     write_predictions(restore(finished), paths, out := io.StringIO())
     ours, theirs = list(csv.reader(out.getvalue().splitlines()))[1:], [line.split() for line in printed.splitlines()]
-    assert len(ours) == 6
+    assert len(ours) == 9
     assert [row[:2] for row in theirs] == [row[:2] for row in ours]
     np.testing.assert_allclose([float(row[2]) for row in theirs], [float(row[2]) for row in ours], atol=1e-5)
 

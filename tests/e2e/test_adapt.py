@@ -68,7 +68,8 @@ def test_a_site_with_uneven_classes_keeps_its_answers_without_evidence_and_with_
 
     np.testing.assert_allclose(after("plain"), before, atol=1e-6)
     fill(tmp_path / "plain/to_label.csv")
-    np.testing.assert_allclose(after("plain", f"--labels={tmp_path}/plain/to_label.csv"), before, atol=1e-6)
+    recalibrated = after("plain", f"--labels={tmp_path}/plain/to_label.csv")
+    np.testing.assert_array_equal(recalibrated.argsort(axis=1), before.argsort(axis=1))
     true, even = after("true", f"--shares=Blue:0.667, green:0.095,{HOSTILE}:0.238"), after("even", "--shares=even")
     assert np.abs(true - before).max() < np.abs(even - before).max() / 3
     np.testing.assert_allclose(after("even"), even, atol=1e-6)  # they are remembered
@@ -121,13 +122,15 @@ def test_a_model_that_was_adapted_to_one_site_is_the_start_of_every_round_at_the
 
 
 @pytest.mark.parametrize(("labelled", "is_advised"), [(0.7, False), (0.9, True)])
-def test_adapt_advises_labels_only_where_the_rehearsal_showed_a_gain(labelled, is_advised, tmp_path, monkeypatch):
+def test_adapt_hopes_for_better_answers_only_where_the_rehearsal_showed_a_gain(
+    labelled, is_advised, tmp_path, monkeypatch
+):
     fitting.unpack("model_v3", tmp_path)
     monkeypatch.chdir(tmp_path)
     rehearsed = models.read_index(Path("fit")) | {"rehearsal": {"as_it_is": 0.8, "labelled": labelled}}
     models.FORMAT.write(Path("fit/model.json"), rehearsed)
     for model in ("fit", export("fit")):
-        assert ("--labels" in con2em("adapt", "oslo", f"--workdir={model}").stdout) == is_advised
+        assert ("should improve" in con2em("adapt", "oslo", f"--workdir={model}").stdout) == is_advised
 
 
 def test_adapt_takes_no_hint_from_the_folders_names(fitted, oslo, tmp_path):

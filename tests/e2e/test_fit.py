@@ -53,10 +53,11 @@ def test_the_summary_has_the_keys_that_the_manual_lists(fitted):
 def test_a_second_fit_encodes_nothing_and_names_the_site_that_fails(fitted, tmp_path, encoded):
     root = shutil.copytree(fitted.sites, tmp_path / "sites")
     workdir = shutil.copytree(fitted.workdir, tmp_path / "fit")
-    assert fit_images(root, workdir, SMALL) == fitted.summary
+    assert fit_images(root, workdir, SMALL) == fitted.summary and not encoded
     fitting.swap_blue_and_green(root / "south")
     summary = fit_images(root, workdir, SMALL)
-    assert summary["fitness"] == "unfit" and "south" in summary["failing_sites"] and not encoded
+    assert summary["fitness"] == "unfit" and "south" in summary["failing_sites"]
+    assert encoded[0] == 126 and set(encoded[1:]) == {16}  # only shaken views, and the covered tiles of mistakes
     assert "south (33% against 33%)" in summary["verdict"]
     assert "too wide to mean anything" in (workdir / "report.html").read_text()
 
@@ -133,7 +134,7 @@ def test_one_site_gives_a_model_and_says_that_it_cannot_judge_it(form, fitted, t
 def test_only_new_pictures_are_encoded_whatever_their_labels_and_whichever_command_asks(fitted, tmp_path, encoded):
     root, settings = shutil.copytree(fitted.sites, tmp_path / "sites"), SMALL | {"data.cache_dir": tmp_path / "cache"}
     fit_images(root, tmp_path / "fit", settings)
-    assert encoded == [126]
+    assert encoded == [126, 16]  # the pictures, and the covered tiles of the one mistake
 
     (root / "east/green/blue0.png").rename(root / "east/blue/blue0.png")
     more = sorted(fitted.new_site.glob("*/*"))
@@ -141,9 +142,9 @@ def test_only_new_pictures_are_encoded_whatever_their_labels_and_whichever_comma
         shutil.copy(path, root / "south" / path.parent.name / path.name)
     fit_images(root, tmp_path / "fit", settings)
     restore(tmp_path / "fit", backbone=BACKBONE).probabilities(more[:25])
-    assert encoded == [126, 20, 5]
+    assert encoded == [126, 16, 20, 5]
     evaluate(tmp_path / "fit", data=fitted.new_site, backbone=BACKBONE)
-    assert encoded == [126, 20, 5, 17]
+    assert encoded == [126, 16, 20, 5, 17]
 
 
 @pytest.mark.usefixtures("quickly")

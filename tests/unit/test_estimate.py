@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import expit, softmax
 
-from con2em_jax.sites import calibration, estimate
+from con2em_jax.sites import calibration, intervals
 from con2em_jax.sites.calibration import Answers
 
 POPULATIONS = {
@@ -20,11 +20,11 @@ POPULATIONS = {
 def test_the_range_covers_a_new_site_nine_times_in_ten(population, sites, images):
     rng = np.random.default_rng(0)
     measured = rng.binomial(images, POPULATIONS[population](rng, (1500, sites + 1))) / images
-    ranges = np.array([estimate.new_site_range(row[1:], [images] * sites) for row in measured])
+    ranges = np.array([intervals.new_site_range(row[1:], [images] * sites) for row in measured])
     coverage = np.mean((ranges[:, 0] <= measured[:, 0]) & (measured[:, 0] <= ranges[:, 1]))
-    assert coverage >= estimate.LEVEL - 0.03  # four standard errors
+    assert coverage >= intervals.LEVEL - 0.03  # four standard errors
     if images == 500 and sites == 4 and population != "alike":  # the floor on the spread is idle, so no slack is due
-        assert coverage <= estimate.LEVEL + 0.03
+        assert coverage <= intervals.LEVEL + 0.03
 
 
 def test_a_sites_interval_counts_groups_where_counting_images_would_fail():
@@ -32,12 +32,14 @@ def test_a_sites_interval_counts_groups_where_counting_images_would_fail():
     accuracies = (rng.random((1500, len(sizes))) < 0.8) @ sizes / sizes.sum()  # a group is all right or all wrong
 
     def coverage(size):
-        low, high = np.transpose([estimate.site_interval(accuracy, size) for accuracy in accuracies])
+        low, high = np.transpose([intervals.wilson(accuracy, size) for accuracy in accuracies])
         return np.mean((low <= 0.8) & (high >= 0.8))
 
-    assert coverage(estimate.effective_size(sizes)) == pytest.approx(estimate.LEVEL, abs=0.04)
+    assert coverage(intervals.effective_size(np.repeat(np.arange(30), sizes))) == pytest.approx(
+        intervals.LEVEL, abs=0.04
+    )
     assert coverage(sizes.sum()) < 0.4
-    assert estimate.effective_size(np.ones(7)) == 7
+    assert intervals.effective_size(np.arange(7)) == 7
 
 
 def overconfident(temperature, images, seed):

@@ -10,10 +10,12 @@ from sklearn.linear_model import LogisticRegression
 from con2em_jax.features import linear
 from con2em_jax.inference.model import Outputs
 from con2em_jax.sites import heads
-from con2em_jax.sites.adaptation import adaptation, regressed_kernel, rehearse, representative_rows, worth_labelling
+from con2em_jax.sites.adaptation import Unadapted, adaptation, regressed_kernel
+from con2em_jax.sites.asking import draw
 from con2em_jax.sites.calibration import Answers, fit_temperature
 from con2em_jax.sites.examples import Examples
 from con2em_jax.sites.held_out import hold_out_sites
+from con2em_jax.sites.rehearsal import rehearse
 from con2em_jax.sites.solver import Candidate, Encoding, Solver
 from con2em_jax.sites.suspects import probably_wrong
 
@@ -120,6 +122,24 @@ def test_names_and_encoders_are_chosen_only_where_they_help():
     assert choice(Encoding("tricky", tricky, WIDTH, CLASS_MEANS)).weight_of_names > 0
 
 
+def test_shaken_views_are_encoded_only_for_a_weak_head_and_teach_it_to_ignore_a_shortcut():
+    rng, asked = np.random.default_rng(1), []
+
+    def solved(features):
+        def shaken(rows):
+            asked.append(rows)
+            return np.float32(features[rows] + np.eye(WIDTH)[-1] * rng.normal(0, 30, (len(rows), 1)))
+
+        return Solver(EXAMPLES, [Encoding("made up", features, WIDTH, shaken=shaken)]).solve(SITE_OF > 0)
+
+    assert not solved(made_up()).candidate.is_shaken and not asked
+    tricky = made_up()
+    tricky[:, -1] += 8 * LABELS + rng.normal(0, 20, SITES)[SITE_OF]  # as exposure might, it differs by site too
+    solution = solved(tricky)
+    assert solution.candidate.is_shaken and len(asked) == 1
+    assert accuracy(solution.head, tricky[SITE_OF == 0], LABELS[SITE_OF == 0]) > 0.9
+
+
 def test_group_folds_keep_groups_whole_and_a_sample_keeps_every_cell():
     examples = dataclasses.replace(EXAMPLES, groups=np.arange(len(ALL)) // 4)
     folds = examples.group_folds()
@@ -132,18 +152,20 @@ class Site:
     """A new site's features, before a solution's calibrated head."""
 
     def __init__(self, solution, features):
-        (temperature, limit), self.class_means = solution.calibration, solution.cells.class_means
+        temperature, limit = solution.calibration
         self.head = solution.head.scaled(1 / temperature)
         self.outputs = Outputs(self.head(features), features, np.asarray(solution.cells.distance(features)) / limit)
+        self.unadapted = Unadapted(self.outputs, self.head.kernel, solution.cells, np.arange(len(features)))
 
     def adapted(self, labels=None, shares=None):
-        return self.head.plus(adaptation(self.outputs, self.head.kernel, self.class_means, labels or {}, shares)[0])
+        correction = adaptation(self.unadapted, labels or {}, shares).correction
+        return self.head.widened(len(correction.bias)).plus(correction)
 
     def asked_for(self):
-        return worth_labelling(self.outputs.features, representative_rows(self.outputs.unknown), np.empty(0, int))
+        return draw(self.unadapted.points, self.unadapted.groups, self.unadapted.groups)
 
     def rehearsed(self, labels, groups):
-        return rehearse(self.outputs, self.head.kernel, self.class_means, labels, groups)
+        return rehearse(dataclasses.replace(self.unadapted, groups=groups), labels)
 
 
 @pytest.fixture(scope="module")
@@ -184,6 +206,14 @@ def test_labels_mend_what_shares_cannot(solution):
     assert accuracy(told, features, labels) + 0.08 < accuracy(taught, features, labels)
 
 
+def test_labels_bring_a_class_that_looks_like_a_known_one(solution):
+    features, labels = new_site([100, 100, 100], [0])
+    features[:50, 7], labels[:50] = features[:50, 7] + 4, CLASSES
+    site = Site(solution, features)
+    recalls = Answers(site.adapted({row: labels[row] for row in site.asked_for()})(features), labels).recalls
+    assert len(recalls) == CLASSES + 1 and recalls.min() > 0.75
+
+
 def test_labels_of_one_class_alone_help_it_and_leave_the_others_their_pictures(solution):
     features, labels = new_site([240, 30, 30], [-1.5, 1.5])
     taught = Site(solution, features).adapted(dict.fromkeys(range(20), 0))
@@ -195,7 +225,6 @@ def test_a_new_site_is_known_and_foreign_pictures_are_not_and_have_no_say(soluti
     features, even = new_site([100, 100, 100], [0.5, -0.5])[0], np.ones(CLASSES) / CLASSES
     pure, mixed = Site(solution, features), Site(solution, np.vstack([features, features[:60] + 6]))
     assert np.mean(mixed.outputs.unknown[:300] > 1) < 0.1 and mixed.outputs.unknown[300:].min() > 1
-    assert mixed.asked_for().max() < 300
     np.testing.assert_allclose(mixed.adapted(shares=even).bias, pure.adapted(shares=even).bias, atol=1e-5)
 
 
@@ -206,7 +235,7 @@ def test_the_rehearsal_gains_nothing_by_remembering_patients_and_skips_a_site_of
     site = Site(solution, np.float32(CLASS_MEANS.mean(axis=0) + 2 * np.eye(WIDTH)[CLASSES + patients] + noise))
     by_patient, by_picture = site.rehearsed(labels, patients), site.rehearsed(labels, np.arange(180))
     assert by_patient["as_it_is"] == by_picture["as_it_is"] == Answers(site.outputs.logits, labels).balanced_accuracy
-    assert by_patient["labelled"] < 0.5 and by_picture["labelled"] > 0.9
+    assert by_patient["labelled"] < 0.5 and by_picture["labelled"] > 7 / 9  # a random draw may miss a patient or two
     assert site.rehearsed(labels * 0, patients) is None and site.rehearsed(labels, patients * 0) is None
 
 

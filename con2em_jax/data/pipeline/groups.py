@@ -5,14 +5,13 @@ so scoring it on those says nothing of fresh pictures.
 """
 
 import collections
-import re
 from collections.abc import Sequence
 
 from scipy.cluster.hierarchy import DisjointSet
 
 from con2em_jax.base.errors import UserError
 from con2em_jax.data.pipeline.dataset import Dataset
-from con2em_jax.data.sources.names import gathered
+from con2em_jax.data.sources.names import gathered, group_in
 
 _BURST = "\x1f"  # begins the name of a group that we found, as none of a user's does
 # The most of a class at a site that one shot can be: if its lookalikes are all of that class, and if they are not.
@@ -20,24 +19,14 @@ _MOST_ALONE, _MOST_MIXED = 0.9, 0.5
 
 
 def group_by_pattern(dataset: Dataset, pattern: str) -> Dataset:
-    """Returns `dataset` with the groups that `data.group_pattern` finds in its file names.
-
-    The group is what the pattern's parentheses capture, or else all that it matches. A pattern with a slash is searched
-    for in the whole path. An image that it doesn't match is on its own.
-    """
+    """Returns `dataset` with the groups that `data.group_pattern` finds in its file names."""
     if not pattern:
         return dataset
     if any(map(any, dataset.groups)):
         raise UserError(
             "The data has a column or a level of groups, and data.group_pattern is set too. Use one of the two."
         )
-    search = re.compile(pattern).search
-
-    def group(path: str) -> str:
-        match = search(path if "/" in pattern else path.rpartition("/")[2])
-        return "/".join(filter(None, match.groups() or [match[0]])) if match else ""
-
-    groups = [[group(path) for path in paths] for paths in dataset.paths]
+    groups = [[group_in(path, pattern) for path in paths] for paths in dataset.paths]
     if not any(map(any, groups)):
         raise UserError(f"data.group_pattern {pattern} matches no image, such as {dataset.paths[0][0]}. Correct it.")
     return dataset.with_groups(groups)

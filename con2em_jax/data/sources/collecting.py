@@ -4,13 +4,15 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from con2em_jax.base.errors import UserError
 from con2em_jax.base.text import some
-from con2em_jax.data.sources import names
+from con2em_jax.data.sources import corrections, names
 from con2em_jax.data.sources.examples import Account, Collection, Example, of_files
 from con2em_jax.data.sources.options import Options
 
 
 def collect(examples: Sequence[Example], account: Account, options: Options) -> Collection:
     """Tidies and orders the examples that a reader found, and tells `account` what it did."""
+    if options.corrections:
+        examples = corrections.corrected(examples, options.corrections, account)
     examples = _with_merged_spellings(examples, account)
     return of_files(_with_settled_split(examples, options, account), account)
 

@@ -66,8 +66,14 @@ class Column(NamedTuple):
     of: Callable[[list[str]], str]  # a row's cells
 
 
-def choose(table: LabelTable, named: Mapping[str, str], guess: Sequence[str], notes: list[str]) -> dict[str, Column]:
-    """Returns the columns by role. There is always a path and a label.
+def choose(
+    table: LabelTable,
+    named: Mapping[str, str],
+    guess: Sequence[str],
+    notes: list[str],
+    needed: Sequence[str] = ("path", "label"),
+) -> dict[str, Column]:
+    """Returns the columns by role. Raises unless it finds those that are `needed`.
 
     `named` is the value of `--columns`, which wins. For the roles in `guess` any usual name will do, and the others
     take only their first, such as `group`. `notes` gains a sentence for each doubtful choice.
@@ -87,9 +93,9 @@ def choose(table: LabelTable, named: Mapping[str, str], guess: Sequence[str], no
         elif titles and role != "split":
             raise UserError(_rivals(table, role, titles, named))
 
-    if "label" not in chosen and (classes := _one_hot_columns(table, taken)):
+    if "label" not in chosen and named.get("label") != "" and (classes := _one_hot_columns(table, taken)):
         chosen["label"] = _one_hot(table, classes)
-    if lacking := [role for role in ("path", "label") if role not in chosen]:
+    if lacking := [role for role in needed if role not in chosen]:
         flag = _flag({**named, **dict.fromkeys(lacking, "COLUMN")})
         if not table.has_header:
             raise UserError(f"{table.name} has no header, and its columns count from 1. Name the label's with {flag}.")

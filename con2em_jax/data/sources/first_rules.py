@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from con2em_jax.base.errors import UserError
-from con2em_jax.data.sources import columns, names, plain, tfds_folder, user_data
+from con2em_jax.data.sources import columns, listed, names, plain, tfds_folder, user_data
 from con2em_jax.data.sources.collecting import note_merged
 from con2em_jax.data.sources.examples import Collection, of_files
 from con2em_jax.data.sources.label_reader import LabelFileReader
@@ -24,7 +24,7 @@ def read(path: Path, options: Options, known_classes: Sequence[str]) -> Collecti
             " data.given_split. Leave them out, or choose a new --workdir."
         )
     if path.is_file():
-        examples, account = user_data.list_label_file(path, options, _FirstLabelFileReader)
+        examples, account = listed.list_label_file(path, options, _FirstLabelFileReader)
         sites = {name: spelt[0] for spelt in names.spellings(example.site for example in examples) for name in spelt}
         note_merged("site", sites, account)
         return of_files([example._replace(site=sites[example.site], split="") for example in examples], account)

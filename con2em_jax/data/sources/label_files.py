@@ -6,7 +6,7 @@ import dataclasses
 import io
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ _JSON = (".json", ".jsonl", ".ndjson")
 _SUFFIXES = (*_JSON, ".csv", ".ods", ".parquet", ".tsv", ".txt", ".xls", ".xlsm", ".xlsx")
 _MOST_IN_A_FOLDER = 50  # more are a file for each image, such as its boxes
 _NO_LABELS = re.compile(r"submission|readme|licen[cs]e|^~\$", re.IGNORECASE)  # the last is Excel's lock
-_PREDICTIONS = ["path", "label", "probability"]  # a model's answers, which must not pass for the truth
+PREDICTIONS = ["path", "label", "probability"]  # a model's answers, which must not pass for the truth
 
 
 def read(path: Path, named: Mapping[str, str]) -> list[LabelTable]:
@@ -33,13 +33,34 @@ def read(path: Path, named: Mapping[str, str]) -> list[LabelTable]:
     return _read(path, named)
 
 
+def paths_and_labels(path: Path) -> Iterator[tuple[str, str, str, dict[str, str]]]:
+    """Yields each row of a table of `path` and `label`: where it is, those two cells, and the others by their title."""
+    wanted = {"path": "path", "label": "label"}
+    tables = read(path, wanted)
+    # A workbook's other sheets may be notes.
+    usable = [table for table in tables if columns.is_manifest(table) or (not table.has_header and table.header[1:])]
+    if not usable:
+        raise UserError(f"{tables[0].name} needs the columns `path` and `label`. Name them in its first row.")
+    for table in usable:
+        titles = [title.casefold() for title in table.header] if table.has_header else [*wanted, *table.header[2:]]
+        first, second = map(titles.index, wanted)
+        for number, cells in table.rows():
+            others = {titles[i] or str(i + 1): cell for i, cell in enumerate(cells) if i not in (first, second)}
+            yield f"{table.name}, row {number}", cells[first], cells[second], others
+
+
+def is_named_as_one(name: str) -> bool:
+    """Tells whether a file's name ends as a label file's does."""
+    return name.lower().endswith(_SUFFIXES)
+
+
 def candidates(tree: Tree) -> list[Parts]:
     """Returns the files that may be label files, by their names."""
     images = {(*parts[:-1], Path(parts[-1]).stem) for parts in tree.images}
     found = [
         parts
         for parts in tree.others
-        if parts[-1].lower().endswith(_SUFFIXES)
+        if is_named_as_one(parts[-1])
         and not _NO_LABELS.search(parts[-1])
         and (*parts[:-1], Path(parts[-1]).stem) not in images
     ]
@@ -58,7 +79,7 @@ def with_labels(tree: Tree, named: Mapping[str, str]) -> list[LabelTable]:
         tables = []
         with contextlib.suppress(UserError):
             tables = read(path, named)
-        tables = [table for table in tables if list(table.header[:3]) != _PREDICTIONS]
+        tables = [table for table in tables if list(table.header[:3]) != PREDICTIONS]
         found |= {table.name: table for table in tables if columns.has_labels(table, named)}
     return list(found.values())
 

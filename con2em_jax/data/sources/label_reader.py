@@ -37,20 +37,7 @@ class LabelFileReader:
 
     def read(self) -> list[Example]:
         """Returns an example for each image that is there and has exactly one label."""
-        by_file: dict[str, _Listed] = {}
-        titles: dict[str, str] = {}  # of the columns, by role
-        for table in self.tables:
-            if not table.is_unicode:
-                self.account.notes.append(
-                    f"{table.path.name} is not in UTF-8, and is read as Windows-1252."
-                    " If names look wrong, save it as CSV UTF-8."
-                )
-            chosen = columns.choose(table, self.options.columns, self.guessed_roles(table), self.account.notes)
-            titles = {role: column.title for role, column in chosen.items()} | titles
-            for listed in self._rows(table, chosen):
-                file = listed.example.file
-                by_file[file] = self._merged(by_file[file], listed) if file in by_file else listed
-
+        by_file, titles = self._listed(needed=("path", "label"))
         files = some(list(dict.fromkeys(self.finder.shown(str(table.path)) for table in self.tables)), 3)
         self.account.source = f"{files} ({', '.join(f'{role}={title}' for role, title in titles.items())})"
         labelled = self._with_one_label(list(by_file.values()))
@@ -63,6 +50,33 @@ class LabelFileReader:
         examples = self._completed_by_folders(labelled)
         are_groups_guessed = titles.get("group", "group").casefold() != "group" and "group" not in self.options.columns
         return self._without_lone_groups(examples) if are_groups_guessed else examples
+
+    def pictures(self) -> list[Example]:
+        """Returns an example for each image that is there. Its label is empty unless it has exactly one."""
+        rows = list(self._listed(needed=("path",))[0].values())
+        labelled = {row.example.file for row in self._with_one_label(rows)}
+        examples = []
+        for example, _, _ in rows:
+            group = layout.levels_of(tuple(example.path.split("/")), self.options.layout).get("group", example.group)
+            examples.append(example._replace(label=example.label if example.file in labelled else "", group=group))
+        return examples
+
+    def _listed(self, needed: Sequence[str]) -> tuple[dict[str, _Listed], dict[str, str]]:
+        """Returns what the rows say of each file, and the title of each role's column."""
+        by_file: dict[str, _Listed] = {}
+        titles: dict[str, str] = {}
+        for table in self.tables:
+            if not table.is_unicode:
+                self.account.notes.append(
+                    f"{table.path.name} is not in UTF-8, and is read as Windows-1252."
+                    " If names look wrong, save it as CSV UTF-8."
+                )
+            chosen = columns.choose(table, self.options.columns, self.guessed_roles(table), self.account.notes, needed)
+            titles = {role: column.title for role, column in chosen.items()} | titles
+            for listed in self._rows(table, chosen, needs_label="label" in needed):
+                file = listed.example.file
+                by_file[file] = self._merged(by_file[file], listed) if file in by_file else listed
+        return by_file, titles
 
     def guessed_roles(self, table: LabelTable) -> list[str]:
         """Returns the roles whose columns may be guessed: those that the user has not given in another way."""
@@ -88,9 +102,9 @@ class LabelFileReader:
             "No column names the sites. If there are several, add --columns=site=COLUMN or --layout=site."
         )
 
-    def _rows(self, table: LabelTable, chosen: Mapping[str, Column]) -> Iterator[_Listed]:
+    def _rows(self, table: LabelTable, chosen: Mapping[str, Column], needs_label: bool) -> Iterator[_Listed]:
         """A manifest is the user's work, so a gap in it is a mistake. A published table may list absent files."""
-        is_strict, folder = columns.is_manifest(table), str(table.path.parent)
+        is_strict, folder = needs_label and columns.is_manifest(table), str(table.path.parent)
         missing: list[tuple[int, str]] = []  # each row's number and path
         found_any, split_in_name = False, _split_in_name(table)
         for number, cells in console.progress(table.rows(), f"Reading {table.path.name}", unit="row"):
@@ -109,11 +123,11 @@ class LabelFileReader:
                     f" --columns='path=FOLDER/{{{chosen['path'].title}}}.jpg'."
                 )
             found_any = found_any or bool(files)
-            if not files and not label:
+            if not files and not label and needs_label:
                 self.account.leave_out("unlabelled", [typed])
             elif not files:
                 missing.append((number, typed))
-            elif label and "site" in chosen and not site:
+            elif needs_label and label and "site" in chosen and not site:
                 if is_strict:
                     title = chosen["site"].title.casefold()
                     raise UserError(f"{where}: the {title} is empty. Fill it in, or delete the row.")

@@ -15,6 +15,7 @@ _SPLITS = {
     **dict.fromkeys(["test", "testing", "eval", "evaluation", "holdout"], TEST),
 }
 _FILLERS = {"data", "dataset", "files", "image", "images", "img", "imgs", "set", "split"}
+_MISSING = {"na", "n/a", "#n/a", "<na>", "nan", "null", "?", "unknown", "unlabeled", "unlabelled"}
 _WORD = re.compile(r"[^\W_]+")
 
 
@@ -71,3 +72,17 @@ def split_within(name: str) -> tuple[str, str]:
             number = re.sub(r"\D", "", bare)
             return split, "_".join(filter(None, [*words[:index], number, *words[index + 1 :]]))
     return "", name
+
+
+def group_in(path: str, pattern: str) -> str:
+    """Returns the group that `data.group_pattern` finds: what its parentheses capture, or else all that it matches.
+
+    A pattern with a slash is searched for in the whole path. An image that it doesn't match has no group.
+    """
+    match = pattern and re.search(pattern, path if "/" in pattern else path.rpartition("/")[2])
+    return "/".join(filter(None, match.groups() or [match[0]])) if match else ""
+
+
+def is_missing(cell: str) -> bool:
+    """Tells whether a cell says that its value is not known, as R, pandas and people write that."""
+    return cell.casefold() in _MISSING

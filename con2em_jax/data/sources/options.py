@@ -21,6 +21,7 @@ class Options:
     reading: int = LATEST_READING  # the value of `data.reading`
     layout: tuple[str, ...] = ()  # one of `LEVELS` for each level of folders
     columns: Mapping[str, str] = field(default_factory=dict)  # by role, a name or a pattern; empty to do without
+    corrections: str = ""  # a table of labels that replace those of the data
     given_split: bool = False  # whether the data's own split is kept
     spares_test: bool = False  # whether, if it is not, the data's own test images are still kept from training
     targets: frozenset[str] = frozenset()  # names that must be sites, whatever they look like
@@ -35,6 +36,7 @@ class Options:
             reading=data.reading,
             layout=parse_layout(data.layout),
             columns=parse_columns(data.columns),
+            corrections=data.corrections,
             given_split=data.given_split,
             spares_test=data.reading == LATEST_READING,
             targets=parse_targets(data.test_domains),
@@ -49,8 +51,8 @@ class Options:
 
     @property
     def are_given(self) -> bool:
-        """Tells whether the user has given a layout, columns or `data.given_split`."""
-        return bool(self.layout or self.columns or self.given_split)
+        """Tells whether the user has given a layout, columns, corrections or `data.given_split`."""
+        return bool(self.layout or self.columns or self.corrections or self.given_split)
 
 
 def parse_targets(text: str) -> frozenset[str]:

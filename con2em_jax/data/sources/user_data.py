@@ -1,7 +1,5 @@
 """Reads a user's folder or label file. Where it could mean two things, the user is asked to choose."""
 
-import contextlib
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,16 +7,14 @@ from con2em_jax.base.errors import UserError, indented
 from con2em_jax.base.text import printable, some
 from con2em_jax.data.sources import camera_traps, columns, folders, label_files, layout, names, tfds_folder
 from con2em_jax.data.sources.collecting import collect
-from con2em_jax.data.sources.examples import Account, Collection, Example
+from con2em_jax.data.sources.examples import Account, Collection
 from con2em_jax.data.sources.finder import Finder
-from con2em_jax.data.sources.folders import Files, Parts, Tree
+from con2em_jax.data.sources.folders import Parts, Tree
 from con2em_jax.data.sources.label_reader import LabelFileReader
 from con2em_jax.data.sources.label_table import LabelTable
 from con2em_jax.data.sources.layout import FolderLayout
+from con2em_jax.data.sources.listed import count_unlisted, list_label_file
 from con2em_jax.data.sources.options import Options
-
-# A label file in a folder of such a name lists the images beside that folder.
-_SIDE_FOLDERS = {"annotations", "image_list", "labels", "lists", "meta", "metadata", "splits"}
 
 
 def read(path: Path, options: Options, known_classes: Sequence[str] = ()) -> Collection:
@@ -28,31 +24,6 @@ def read(path: Path, options: Options, known_classes: Sequence[str] = ()) -> Col
     if prepared := tfds_folder.find(path):
         return collect(*tfds_folder.list_records(prepared, options), options)
     return _read_folder(path, options, known_classes)
-
-
-def list_label_file(
-    path: Path, options: Options, reader_type: type[LabelFileReader] = LabelFileReader
-) -> tuple[list[Example], Account]:
-    """Returns the examples that one label file lists, and an account of the rest."""
-    if "class" in options.layout:
-        raise UserError(
-            f"{path} gives the labels, and --layout has a class too. Write _ in its place, or give the folder."
-        )
-    tables = label_files.read(path, options.columns)
-    if len(tables) > 1:  # a workbook's other sheets may be notes
-        tables = [table for table in tables if columns.has_labels(table, options.columns)] or tables[:1]
-    is_aside = path.parent.name.casefold() in _SIDE_FOLDERS and not columns.is_manifest(tables[0])
-    root = path.parent.parent if is_aside else path.parent
-
-    def list_images() -> Files:
-        found = folders.all_files(root, skip=lambda error: None)
-        return {parts: file for parts, file in found if folders.is_image_name(file)}
-
-    finder = Finder(root, list_images)
-    reader = reader_type(tables, finder, options)
-    examples = reader.read()
-    _count_unlisted([finder.shown(file) for file in _images_beside(examples)], examples, reader.account)
-    return examples, reader.account
 
 
 def _read_folder(root: Path, options: Options, known_classes: Sequence[str]) -> Collection:
@@ -92,7 +63,7 @@ def _from_tables(tree: Tree, tables: Sequence[LabelTable], options: Options) -> 
     used = {str(table.path) for table in tables}
     used |= {file for file in tree.others.values() if camera_traps.is_in_package(Path(file))}
     unused = {parts: file for parts, file in tree.others.items() if file not in used}
-    _count_unlisted(["/".join(parts) for parts in tree.images], examples, account)
+    count_unlisted(["/".join(parts) for parts in tree.images], examples, account)
     _count_others(tree._replace(others=unused), account)
     return collect(examples, account, options)
 
@@ -178,23 +149,6 @@ def _from_likeliest_file(tree: Tree, options: Options) -> Collection:
 def _name_unused_files(tree: Tree) -> str:
     files = printable(some(["/".join(parts) for parts in label_files.candidates(tree)], 3))
     return f"\nNot used: {files}. To read labels from a file, give it in place of the folder." if files else ""
-
-
-def _count_unlisted(paths: Sequence[str], examples: Sequence[Example], account: Account) -> None:
-    mentioned = {example.path for example in examples}
-    for kind, cases in account.left_out.items():
-        mentioned.update(case.rpartition(": ")[0] if kind == "several_labels" else case for case in cases)
-    account.leave_out("unlisted", [path for path in paths if path not in mentioned])
-
-
-def _images_beside(examples: Sequence[Example]) -> list[str]:
-    """Lists the images in the folders of these examples. The label file's folder may hold a whole disk."""
-    found: list[str] = []
-    for folder in sorted({example.file.rpartition("/")[0] for example in examples}):
-        with contextlib.suppress(OSError):
-            inside = sorted(os.listdir(folder))  # noqa: PTH208
-            found += [f"{folder}/{name}" for name in inside if folders.is_image_name(name) and name[0] != "."]
-    return found
 
 
 def _count_others(tree: Tree, account: Account) -> None:
