@@ -128,9 +128,9 @@ def _what_next(outcome: Outcome) -> Iterator[str]:
     page, accuracy = outcome.sheet.with_name(LABEL_PAGE), outcome.promise["accuracy"]
     how = f"label the {counted(len(outcome.to_label), 'picture')} in {page}, and add `--labels=THE_SAVED_FILE`"
     if accuracy:
-        costs = [f"{cost['more_labels']:,} to {100 * cost['width']:.0f} points" for cost in accuracy["narrower"]]
+        costs = [f"{cost['more_labels']:,} more for {100 * cost['width']:.0f} points" for cost in accuracy["narrower"]]
         if costs:
-            yield f"More labels would narrow the interval: about {', '.join(costs)}. `--count` asks for so many."
+            yield f"A narrower interval takes about {', '.join(costs)}. `--count` asks for so many."
         yield f"To go on, {how}."
         return
     yield f"To learn the accuracy at this site, {how}."
