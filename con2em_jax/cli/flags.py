@@ -191,6 +191,9 @@ def _add_data(parent: Any) -> None:
     check.add_argument("images", nargs="?", metavar="FOLDER_OR_MANIFEST", help="default: the config's data.root")
     _add_data_flags(check)
     check.add_argument("--config", metavar="NAME", help="a shipped config or a file (default: folder)")
+    check.add_argument(
+        "--table", metavar="FILE", help="also write what was understood as CSV, to correct and give back"
+    )
     check.add_argument("--html", metavar="FILE", help="also write a page with sample pictures")
     check.add_argument("--json", action="store_true", help="print JSON, with every case of each finding")
 

@@ -80,7 +80,8 @@ def reading_of(data: ConfigDict, described: Mapping[str, Any] | None = None) -> 
     if is_benchmark:
         return Reading(Convention.DOMAINBED, side, takes_first_frame=True)
     pixel_range = _parse_range(data.pixel_range) if data.pixel_range else None
-    reading = Reading(Convention.VIEWER, side, pixel_range, takes_first_frame=not uses_photo_rules(data))
+    is_latest = uses_photo_rules(data)
+    reading = Reading(Convention.VIEWER, side, pixel_range, takes_first_frame=not is_latest, minds_channels=is_latest)
     return reading.with_scales((described or {}).get("scales", ()))
 
 

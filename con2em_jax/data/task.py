@@ -21,6 +21,7 @@ from con2em_jax.data.sources.catalog import BENCHMARKS, find_targets, official_m
 from con2em_jax.data.sources.examples import Account, Collection
 from con2em_jax.data.sources.locate import find_collection
 from con2em_jax.data.sources.options import Options
+from con2em_jax.data.sources.plain_table import WAY_OUT
 from con2em_jax.runtime import console
 from con2em_jax.storage.identity import data_differences
 
@@ -42,6 +43,11 @@ class Task:
         collection = find_collection(data.name, data.root, trial, Options.of(data))
         if not quiet:
             introduce(collection)
+        if collection.account and len(classes := collection.class_spellings(collection.examples())) == 1:
+            raise UserError(  # before any file is decoded
+                f"The data has only one class, {classes[0][0]!r}. Lay the images out as ROOT/site/class/image, or say"
+                f" what is what with --layout or --columns.\n{WAY_OUT}"
+            )
         targets = find_targets(data.test_domains, collection.domains)
         prepare = functools.partial(_prepare, data, collection, targets)
         return cls(data, trial, collection.domains, targets, prepare, collection.account)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from con2em_jax.data.pipeline.prepare import Cache
 from con2em_jax.data.pipeline.splits import Part, Splits, in_groups_of_training, unsplit, without_seen
 from con2em_jax.data.sources.locate import find_sites
 from con2em_jax.data.sources.options import Options, parse_columns, parse_layout
+from con2em_jax.data.sources.plain_table import as_path
 from con2em_jax.data.task import Task
 from con2em_jax.evaluation import summary
 from con2em_jax.evaluation.scores import Score, Scorer
@@ -39,7 +41,7 @@ def evaluate(
     workdir: PathLike,
     step: int | None = None,
     *,
-    data: PathLike | None = None,
+    data: Any = None,
     root: PathLike | None = None,
     cache_dir: PathLike | None = None,
     microbatch: int | None = None,
@@ -55,8 +57,8 @@ def evaluate(
       workdir: a run, or any other folder that `restore` takes. A fit has seen all its images, so without `data` it
         gives the scores that it made on held-out sites.
       step: by default, the selected one.
-      data: new images to score instead of the run's: a site's class folders, a folder of sites, or a label file.
-        The validation figures are then those that the run recorded.
+      data: new images to score instead of the run's: a site's class folders, a folder of sites, a label file,
+        or such a table from pandas or Arrow. The validation figures are then those that the run recorded.
       root: where the run's data is now, if it has moved.
       cache_dir: where to keep the prepared data, if not where the run did.
       microbatch: the most images that a device encodes at once, if not the run's `train.microbatch`.
@@ -80,7 +82,11 @@ def evaluate(
         settings["data.cache_dir"] = cache_dir and str(absolute(cache_dir))
     model, origin = open_model(folder, step, method=method, backbone=backbone, settings=settings)
 
-    splits = training_task(origin, root).splits if data is None else _new_sites(model, origin, data, options)
+    if data is None:
+        splits = training_task(origin, root).splits
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            splits = _new_sites(model, origin, as_path(data, Path(scratch)), options)
     parts = splits.validation + splits.test
     scores = score_parts(model, splits, parts, count_workers(origin.config.data.workers))
 
@@ -146,6 +152,7 @@ def _new_sites(model: Model, origin: Origin, path: PathLike, options: Options) -
     data = origin.config.data
     if not options.are_given:
         options = Options(reading=data.reading)
+    options = dataclasses.replace(options, has_group_pattern=bool(data.group_pattern))
     collection = find_sites(absolute(path), model.classes, options)
     introduce(collection)
     # A benchmark's model shrinks no photo, but a lossless copy of a whole one would be ten times its file.

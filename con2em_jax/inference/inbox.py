@@ -7,8 +7,8 @@ from pathlib import Path
 from con2em_jax.base.errors import UserError
 from con2em_jax.base.text import counted, printable
 from con2em_jax.data.images.formats import MissingExtraError
-from con2em_jax.data.sources import folders, label_files, layout, listed, names
-from con2em_jax.data.sources.examples import Example
+from con2em_jax.data.sources import folders, label_files, layout, listed, names, patients
+from con2em_jax.data.sources.examples import Account, Example
 from con2em_jax.data.sources.options import Options
 from con2em_jax.inference.model import Model, Tally
 from con2em_jax.inference.network import Picture
@@ -19,7 +19,7 @@ from con2em_jax.runtime.threads import count_workers, each
 class Inbox:
     """Reads pictures as a model does, and keeps an account of all that the inputs held.
 
-    A picture's group is the one that its label file or `--layout` gives, or else the one that `group_pattern` finds.
+    A picture's group is the one that its label file or `--layout` gives. `grouped` finds others.
     """
 
     def __init__(
@@ -37,7 +37,18 @@ class Inbox:
             else:
                 self._read += 1
                 self._tally.add(example.file, picture.remarks)
-                yield example._replace(group=example.group or names.group_in(example.path, self._pattern)), picture
+                yield example, picture
+
+    def grouped(self, examples: Sequence[Example]) -> list[Example]:
+        """Gives ungrouped examples the groups of the model's `group_pattern`, or else those that `fit` would find."""
+        if any(example.group for example in examples) or "group" in self._options.columns:
+            return list(examples)
+        if self._pattern:
+            return [example._replace(group=names.group_in(example.path, self._pattern)) for example in examples]
+        found = patients.grouped(examples, account := Account())
+        for note in account.notes:
+            console.note(note)
+        return [example._replace(group=example.group.lstrip("/")) for example in found]
 
     def files(self) -> list[str]:
         """Returns the files, without reading them."""

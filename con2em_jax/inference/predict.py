@@ -64,7 +64,7 @@ def write_predictions(
     inbox = Inbox(model, inputs, options, group_pattern)
     batches: Iterable[Iterable[_Answer]] = _answers(model, inbox)
     if per_group:
-        batches = [_by_group(answer for batch in batches for answer in batch)]
+        batches = [_by_group([answer for batch in batches for answer in batch], inbox)]
     writer, num_pictures, num_foreign = csv.writer(out, lineterminator="\n"), 0, 0
     writer.writerow(header)
     for batch in batches:
@@ -98,10 +98,11 @@ def _answers(model: Model, inbox: Inbox) -> Iterator[list[_Answer]]:
         yield [_Answer(example, logits[i].astype(float), int(is_foreign[i])) for i, (example, _) in enumerate(batch)]
 
 
-def _by_group(answers: Iterable[_Answer]) -> list[_Answer]:
+def _by_group(answers: Sequence[_Answer], inbox: Inbox) -> list[_Answer]:
     """Sums over each group. Two sites may number their patients alike, and a picture without a group is its own."""
     sums: dict[tuple[str, str] | int, _Answer] = {}
-    for index, answer in enumerate(answers):
+    for index, example in enumerate(inbox.grouped([answer.example for answer in answers])):
+        answer = answers[index]._replace(example=example)
         key = (folded(answer.example.site), folded(answer.example.group)) if answer.example.group else index
         if (so_far := sums.get(key)) is not None:
             _, logits, foreign, images = so_far

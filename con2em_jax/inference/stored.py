@@ -70,7 +70,10 @@ def save_model(
         "temperature": model.temperature,
         "catch": model.catch and model.catch._asdict(),
         "least_confidence": model.least_confidence,
-        "reading": {key: getattr(model.reading, key) for key in ("rule", "shrink_side", "pixel_range", "scales")},
+        "reading": {
+            key: getattr(model.reading, key)
+            for key in ("rule", "shrink_side", "pixel_range", "scales", "minds_channels")
+        },
         "network": description,
         **origin._replace(config=origin.config.to_dict())._asdict(),
     }
@@ -193,6 +196,8 @@ def _check_user_code(folder: Path, index: Content, network: Network) -> None:
         console.warn(f"the code of {network.encoder.name} has changed since this model was made.")
 
 
-def _reading(rule: str, shrink_side: int, pixel_range: list[float] | None, scales: list[list]) -> Reading:
+def _reading(
+    rule: str, shrink_side: int, pixel_range: list[float] | None, scales: list[list], minds_channels: bool = False
+) -> Reading:
     levels = (pixel_range[0], pixel_range[1]) if pixel_range else None
-    return Reading(Convention(rule), shrink_side, levels).with_scales(scales)
+    return Reading(Convention(rule), shrink_side, levels, minds_channels=minds_channels).with_scales(scales)

@@ -12,6 +12,7 @@ from con2em_jax.base import files
 from con2em_jax.base.errors import UserError
 from con2em_jax.base.files import PathLike
 from con2em_jax.data.sources.options import Options, parse_columns, parse_layout
+from con2em_jax.data.sources.plain_table import as_path
 from con2em_jax.inference.inbox import Inbox
 from con2em_jax.inference.restore import open_model
 from con2em_jax.inference.stored import save_model
@@ -29,7 +30,7 @@ from con2em_jax.storage.models import claim
 
 
 def adapt(
-    images: PathLike,
+    images: Any,
     workdir: PathLike,
     out: PathLike,
     *,
@@ -50,7 +51,7 @@ def adapt(
 
     Args:
       images: a folder of the site's pictures, to any depth, or a label file that lists them, with or without labels.
-        The names of folders are never taken for labels.
+        A table from pandas or Arrow will do too. The names of folders are never taken for labels.
       workdir: a fit, its export, or an adapted model.
       out: the folder to write.
       labels: one or more files with the columns `path` and `label`, such as the page saves.
@@ -64,7 +65,8 @@ def adapt(
       method: as for `restore`.
     """
     hardware.use_compilation_cache()
-    root, source, folder = files.local(images).resolve(), files.local(workdir), files.local(out)
+    source, folder = files.local(workdir), files.local(out)
+    root = as_path(images, folder).resolve()
     tables = [files.local(path) for path in ([labels] if isinstance(labels, str | os.PathLike) else labels)]
     if not root.exists():
         raise UserError(f"{os.fspath(images)} does not exist. Give the new site's folder, or a file that lists it.")

@@ -14,6 +14,7 @@ from con2em_jax.base.errors import UserError
 from con2em_jax.base.files import PathLike
 from con2em_jax.data.checks import listing
 from con2em_jax.data.checks.findings import Finding
+from con2em_jax.data.sources.plain_table import as_path
 from con2em_jax.data.task import Task
 from con2em_jax.inference.stored import save_model
 from con2em_jax.runtime import hardware
@@ -36,7 +37,7 @@ Wish = str | Mapping[str, float] | None  # as for `--catch`
 
 
 def fit_images(
-    images: PathLike,
+    images: Any,
     workdir: PathLike,
     settings: Mapping[str, Any] | None = None,
     *,
@@ -47,7 +48,7 @@ def fit_images(
     """Makes a model from labelled photos of several sites, as `con2em fit` does, and returns its summary.
 
     Args:
-      images: a folder of `site/class/image`, another layout, or a label file.
+      images: a folder of `site/class/image`, another layout, a label file, or such a table from pandas or Arrow.
       workdir: for the model and its report.
       settings: values by dotted key, such as `{"model.prompt": "a photo of a {} leaf."}`. With one of the trainer's,
         such as "train.steps", the head is trained and not solved.
@@ -56,7 +57,7 @@ def fit_images(
       catch: a costly class and the least share of it to find, such as `{"dent": 0.95}`.
     """
     folder = files.local(workdir)
-    return _fit(recipes.choose(images, folder, settings or {}, encoders, config), folder, catch)
+    return _fit(recipes.choose(as_path(images, folder), folder, settings or {}, encoders, config), folder, catch)
 
 
 def fit(config: ConfigDict, workdir: PathLike, *, catch: Wish = None) -> dict[str, Any]:

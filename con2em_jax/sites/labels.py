@@ -61,10 +61,10 @@ class LabelReader:
 
     def read(self, sheet: Path) -> dict[str, str]:
         """Returns class names by digest, with "" for a picture that was passed over, or nothing if it has no label."""
-        rows, found = list(_rows(sheet, self._model.classes)), dict[str, str]()
+        rows, found = list(_rows(sheet)), dict[str, str]()
         written_for = _written_for(sheet)
         for row in rows:
-            if not row.label:
+            if not self._is_label(row.label):
                 if row.digest or sheet.match("to_label*"):  # another table may well have a model's answers beside
                     self._refuse_misplaced_label(row)
                 if passed_over := row.digest or self._asked.get(path_key(row.path)):
@@ -79,7 +79,10 @@ class LabelReader:
     def listed(self) -> dict[str, str]:
         """Returns the class names by digest that the site's own label file gives, if it came as one."""
         rows = zip(self._site.digests, self._site.labels, strict=True)
-        return {digest: self._class_of(label, str(self._site.root)) for digest, label in rows if label}
+        return {digest: self._class_of(label, str(self._site.root)) for digest, label in rows if self._is_label(label)}
+
+    def _is_label(self, cell: str) -> bool:
+        return names.folded(cell) in self._class_named or not names.is_placeholder(cell)
 
     def _class_of(self, label: str, place: str) -> str:
         """A name that the model lacks is a new class, unless it looks like a known one mistyped, or like its number."""
@@ -147,8 +150,8 @@ def _written_for(sheet: Path) -> Origin | None:
     return None
 
 
-def _rows(sheet: Path, classes: Sequence[str]) -> Iterator[_Row]:
+def _rows(sheet: Path) -> Iterator[_Row]:
     for place, path, label, others in label_files.paths_and_labels(sheet):
         fingerprint = others.get(_FINGERPRINT, "")
         digest = fingerprint.removeprefix(_PREFIX) if fingerprint.startswith(_PREFIX) else ""
-        yield _Row(place, path, "" if names.is_missing(label) and label not in classes else label, digest, others)
+        yield _Row(place, path, label, digest, others)

@@ -50,7 +50,10 @@ class NewSite(NamedTuple):
             by_batch.append(model.network.logits_and_features(pictures))
         inbox.report("Read")
         logits, features = map(np.concatenate, zip(*by_batch, strict=True))
-        keys = [names.folded(example.group) or digest for example, digest in zip(examples, digests, strict=True)]
+        keys = [
+            names.folded(example.group) or digest
+            for example, digest in zip(inbox.grouped(examples), digests, strict=True)
+        ]
         groups = np.unique(keys, return_inverse=True)[1]
         paths, labels = [example.file for example in examples], [example.label for example in examples]
         return cls(root, paths, digests, labels, groups, logits, features, np.mean(looks, axis=0))

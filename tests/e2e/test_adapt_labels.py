@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 from con2em_jax import UserError, adapt
@@ -65,3 +66,16 @@ def test_a_faulty_label_file_is_explained(content, message, fitted, tmp_path):
     (tmp_path / "labels.csv").write_text(content)
     with pytest.raises(UserError, match=message):
         adapt(fitted.new_site, fitted.workdir, tmp_path / "out", labels=tmp_path / "labels.csv", backbone=BACKBONE)
+
+
+def test_labels_may_come_in_a_workbook_with_a_sheet_of_notes(fitted, tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Labelled on Monday", "by the day shift"])
+    sheet = book.create_sheet()
+    for row in [["Path", "Label"], ["blue/blue1.png", "blue"], ["blue/blue2.png", "unknown"]]:
+        sheet.append(row)
+    book.save(tmp_path / "labels.xlsx")
+    summary = adapt(
+        fitted.new_site, fitted.workdir, tmp_path / "out", labels=tmp_path / "labels.xlsx", backbone=BACKBONE
+    )
+    assert (summary["labels"], summary["new_classes"]) == (1, [])

@@ -5,10 +5,11 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from PIL import Image
 
-from con2em_jax import UserError, adapt, export, fit_images, restore
+from con2em_jax import UserError, adapt, evaluate, export, fit_images, restore
 from con2em_jax.onnx.session import Session
 from tests import fitting
 from tests.fitting import BACKBONE, HOSTILE, NAMING_THE_ENCODER, SMALL, con2em, fill, flags, rows_of
@@ -124,6 +125,17 @@ def test_predict_and_adapt_take_a_label_file_and_its_groups(fitted, oslo, tmp_pa
     summary = adapt(oslo / "some.csv", fitted.workdir, tmp_path / "model", backbone=BACKBONE)
     assert [summary["accuracy"][key] for key in ("labels", "groups", "drawn")] == [21, 6, False]
     assert summary["images"] == 42 and summary["unchecked"]["least_confidence"] is None
+
+
+def test_the_api_takes_a_table_from_arrow(fitted, tmp_path, monkeypatch):
+    fitting.skip_saving_charts(monkeypatch)
+    monkeypatch.chdir(fitted.sites)
+    rows = [{"path": str(path), "label": path.parts[1], "site": path.parts[0]} for path in Path().glob("*/*/*")]
+    summary = fit_images(pa.Table.from_pylist(rows), tmp_path / "fit", SMALL)
+    assert summary["held_out_accuracy"] == fitted.summary["held_out_accuracy"]
+    oslo = pa.Table.from_pylist([{"path": str(path), "label": "blue"} for path in fitted.new_site.glob("blue/*")])
+    assert evaluate(tmp_path / "fit", data=oslo, backbone=BACKBONE)["test_accuracy"] == {"table": 1}
+    assert adapt(oslo, tmp_path / "fit", tmp_path / "oslo", backbone=BACKBONE)["labels"] == 14
 
 
 def test_a_fit_scores_groups_and_takes_corrected_labels(fitted, tmp_path, monkeypatch):

@@ -66,20 +66,23 @@ def test_a_group_is_on_one_side_in_all_source_sites_and_no_target_has_a_say(phot
         toys.assert_identical(*([part.rows for part in splits.validation] for splits in (first, second)))
 
 
-def test_groups_come_from_a_manifest_or_a_pattern(root):
+def test_groups_come_from_a_manifest_or_a_pattern(root, photos):
     lines = [
         f"{file.relative_to(root)},{file.parts[-3]},{file.parts[-2]},{file.stem[-1]}" for file in root.glob("*/*/*")
     ]
     (root / "list.csv").write_text("\n".join(["path,domain,label,group", *lines]))
-    listed, matched = split(toys.prepared(root / "list.csv"), [2], 0), split(toys.prepared(root), [2], 0, r"(\d)\.png")
+    listed, matched = (
+        split(toys.prepared(root / "list.csv"), [2], 0),
+        split(toys.prepared(photos), [2], 0, r"(\d)\.png"),
+    )
     toys.assert_identical(*([part.rows for part in splits.train] for splits in (listed, matched)))
     assert "3: east, north, south" in found(root / "list.csv")["group_sites"]
     assert "3: east, north, south" in found(root / "list.csv", [2])["group_leak"]
-    assert not {"group_sites", "group_leak", "ungrouped"} & found(root, [2], r"(\w+)/\w+/\D+(\d)").keys()
-    assert len(found(root, pattern="red(.)")["ungrouped"]) == 42
+    assert not {"group_sites", "group_leak", "ungrouped"} & found(photos, [2], r"(\w+)/\w+/\D+(\d)").keys()
+    assert len(found(photos, pattern="red(.)")["ungrouped"]) == 42
     for folder, pattern, message in [
-        (root, "patient", "matches no image"),
-        (root, "png", "only one group, 'png'"),
+        (photos, "patient", "matches no image"),
+        (photos, "png", "only one group, 'png'"),
         (root / "list.csv", "red", "Use one of the two"),
     ]:
         with pytest.raises(UserError, match=message):
@@ -167,7 +170,7 @@ def test_a_run_on_meagre_data_warns_before_step_1_and_has_no_nan(root, tmp_path,
     for words in (
         "bad4.jpg: empty",
         "Leak",
-        "one source site",
+        "one site to learn from",
         "east: 1 for validation",
         "east/red: 3",
         "(1):\n  green",
@@ -179,8 +182,7 @@ def test_a_run_on_meagre_data_warns_before_step_1_and_has_no_nan(root, tmp_path,
 
     for file in root.glob("east/red/*"):
         file.rename(root / "south/red" / f"more{file.name}")
-    with pytest.raises(UserError, match="'east' has only one image"):
-        found(root)
+    assert list(toys.prepared(root).domains) == ["south"]  # a site of one picture is left out
 
 
 class Page(html.parser.HTMLParser):
@@ -201,7 +203,7 @@ def test_the_command_prints_counts_and_writes_a_page_in_which_names_stay_text(ro
     (root / "north/green").rename(root / "north" / name)
     (root / "east/red/\x1b[2J.png").touch()
     lines = toys.con2em("data", "check", root, "--html", tmp_path / "check.html", JITTER).stdout.splitlines()
-    assert lines[0].split() == ["east", "north", "south", "all", "domains"]
+    assert lines[0].split() == ["east", "north", "south", "all", "sites"]
     assert lines[3].split() == ["green", "7", "0", "7", "14"]
     assert "  east/red/\\x1b[2J.png: empty" in lines
 

@@ -6,6 +6,7 @@ import io
 import os
 import shutil
 import sys
+import tracemalloc
 
 import imagecodecs
 import numpy as np
@@ -187,6 +188,48 @@ def test_compressed_dicom(syntax, encode, tolerance):
     assert_shows(load(content), WINDOWED, tolerance)
 
 
+def test_a_fourth_band_is_no_opacity_and_pages_of_stains_are_colours():
+    infrared = np.dstack([COLOUR, GREY.clip(1, 200)])
+    content = tiff(infrared, photometric="rgb", extrasamples=["unassalpha"])
+    assert_shows(loaded := load(content, minds_channels=True), COLOUR)
+    assert loaded.remarks == [Remark("unused", "1 of 4 channels")]
+    assert np.asarray(load(content).image).mean() > COLOUR.mean() + 30  # as a released model has learned it
+    cut_out = tiff(np.dstack([COLOUR, np.uint8(255 * (GREY > 99))]), photometric="rgb", extrasamples=["unassalpha"])
+    assert_shows(load(cut_out, minds_channels=True), np.where(GREY[..., None] > 99, COLOUR, 255))
+
+    for kind in ("imagej", "ome"):
+        stains = tiff(np.moveaxis(COLOUR, 2, 0), photometric="minisblack", metadata={"axes": "CYX"}, **{kind: True})
+        assert_shows(load(stains, minds_channels=True), COLOUR)
+
+
+def test_dicom_with_a_table_of_bytes_or_an_inverse_presentation():
+    table = tags_of(LUTDescriptor=[2041, 0, 8])
+    table.add_new("LUTData", "OW", bytes(level // 8 for level in range(2041)) + b"\0")
+    assert_shows(load(dicom(TWELVE_BITS, VOILUTSequence=[table])), WINDOWED)
+    for photometric in ("MONOCHROME1", "MONOCHROME2"):
+        assert_shows(load(dicom(GREY, photometric, PresentationLUTShape="INVERSE"), minds_channels=True), 255 - GREY)
+
+
+def test_a_deflated_volume_is_refused_without_inflating_it():
+    tags = pydicom.dcmread(io.BytesIO(dicom(np.zeros((200, 512, 512), np.uint16))))
+    tags.file_meta.TransferSyntaxUID = uid.DeflatedExplicitVRLittleEndian
+    tags.save_as(buffer := io.BytesIO(), enforce_file_format=True)
+    tracemalloc.start()
+    with pytest.raises(ValueError, match="200 frames"):
+        load(buffer.getvalue())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 40e6 < len(tags.PixelData)
+
+
+def test_a_huge_deep_picture_looks_the_same_when_it_is_thinned(monkeypatch):
+    ramp = np.float32(np.add.outer(np.arange(600), np.arange(900)))
+    whole = load(tiff(ramp), shrink_side=24, minds_channels=True)
+    monkeypatch.setattr(decoding, "_HUGE", 1000)
+    for dtype in (np.float32, np.float64):  # by Pillow, and by tifffile
+        assert_shows(load(tiff(ramp.astype(dtype)), shrink_side=24, minds_channels=True), np.asarray(whole.image), 4)
+
+
 def test_unused_pages_frames_and_channels_are_counted():
     def unused(content):
         loaded = load(content, takes_first_frame=True)
@@ -241,7 +284,7 @@ def test_each_reading_has_its_own_copy_and_prediction_sees_the_same_pictures(roo
 def test_a_run_and_its_export_keep_their_reading(run, tmp_path):
     toys.amend_identity(run, lambda content: content["config"]["data"].update(pixel_range="-160,240"))
     write_export(restore(run), tmp_path / "export")
-    assert restore(tmp_path / "export").reading == Reading(Convention.VIEWER, 384, (-160, 240))
+    assert restore(tmp_path / "export").reading == Reading(Convention.VIEWER, 384, (-160, 240), minds_channels=True)
 
 
 def test_the_checks_name_flat_pictures_and_unused_channels(root):

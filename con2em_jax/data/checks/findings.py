@@ -12,14 +12,15 @@ from con2em_jax.data.pipeline.groups import is_named
 from con2em_jax.data.pipeline.splits import Splits, places_of
 from con2em_jax.data.sources.catalog import Benchmark
 from con2em_jax.data.sources.examples import Account
-from con2em_jax.data.sources.names import gathered, split_named
+from con2em_jax.data.sources.names import gathered, is_placeholder, split_named
 
 TINY_CELL, TINY_VALIDATION = 5, 10  # fewer images than these
-_UNLEARNED = "No source site has these classes, so their images count as mistakes"
-_PLACEHOLDERS = {"na", "n/a", "#n/a", "nan", "null", "?", "-", "unlabeled", "unlabelled"}
+_UNLEARNED = "No site that is learned from has these classes, so their images count as mistakes"
 # What is left out while the files are listed, by kind: a noun, and what follows it.
 LEFT_OUT = {
     "no_class": ("image", "outside the class folders"),
+    "masks": ("file", "like a mask"),
+    "lone_sites": ("image", "alone at a site"),
     "no_site": ("image", "without a site"),
     "unlabelled": ("image", "without a label"),
     "several_labels": ("image", "with several labels"),
@@ -122,9 +123,11 @@ def _pictures(splits: Splits) -> Iterator[Finding]:
     def part(domain: int, row: int) -> str | None:
         return roles[domain][row] if roles[domain][row] in ("training", "validation") else None
 
-    yield finding("leak", "Leak: the same picture is in a source and in a target", copies, is_target)
-    yield finding("near_leak", "Possible leak: near-duplicates are in a source and in a target", alike, is_target)
-    yield finding("duplicates", "The same picture is in several domains", copies, lambda domain, row: domain)
+    yield finding("leak", "Leak: the same picture is at a training site and at a held-out one", copies, is_target)
+    yield finding(
+        "near_leak", "Possible leak: near-duplicates are at a training site and a held-out one", alike, is_target
+    )
+    yield finding("duplicates", "The same picture is at several sites", copies, lambda domain, row: domain)
     yield finding("labels", "The same picture has several labels", copies, lambda d, row: dataset.labels[d][row])
     flatters = "in training and in validation, which flatters validation"
     yield finding("split_duplicates", f"The same picture is {flatters}", copies, part)
@@ -145,7 +148,7 @@ def _groups(splits: Splits) -> Iterator[Finding]:
             spanning.append(case)
         if {"training", "validation"} <= sides:
             divided.append(case)
-    yield Finding("group_leak", "Leak: groups span a source site and a target", leaking)
+    yield Finding("group_leak", "Leak: groups span a training site and a held-out one", leaking)
     yield Finding("group_sites", "Groups span sites, so holding one site out would leak them", spanning)
     yield Finding("group_split", "Groups are in training and in validation, which flatters validation", divided)
     examples = [example for site in dataset.examples for example in site]
@@ -157,7 +160,7 @@ def _groups(splits: Splits) -> Iterator[Finding]:
 def _sites(splits: Splits) -> Iterator[Finding]:
     domains = splits.dataset.domains
     lone = [domains[part.domain] for part in splits.train] if len(splits.train) == 1 else []
-    yield Finding("one_source", "There is one source site, so nothing shows the model how sites differ", lone)
+    yield Finding("one_source", "There is one site to learn from, so nothing shows the model how sites differ", lone)
     like_splits = [name for name in domains if split_named(name)]
     yield Finding("split_sites", "Sites are named like splits. If they are, no figure is about a new site", like_splits)
     sites_with = (count_cells(splits.dataset) > 0).sum(axis=0)
@@ -184,7 +187,7 @@ def _classes(splits: Splits) -> Iterator[Finding]:
 
     classes = dataset.classes
     cells = [(f"{dataset.domains[domain]}/{classes[label]}", n) for (domain, label), n in np.ndenumerate(counts)]
-    yield Finding("missing_classes", "Domains lack classes", [cell for cell, n in cells if n == 0])
+    yield Finding("missing_classes", "Sites lack classes", [cell for cell, n in cells if n == 0])
     tiny = [f"{cell}: {n}" for cell, n in cells if 0 < n < TINY_CELL]
     yield Finding("tiny_cells", f"Cells have under {TINY_CELL} images", tiny)
     merged = [" = ".join(spelt) for spelt in dataset.spellings if len(spelt) > 1]
@@ -193,8 +196,12 @@ def _classes(splits: Splits) -> Iterator[Finding]:
     yield Finding(
         "similar_names", "Names that differ only in punctuation are kept apart. If they are one, rename", alike
     )
-    placeholders = [name for name in classes if name.casefold() in _PLACEHOLDERS]
-    yield Finding("placeholders", "Classes look like a missing label. Empty such a cell to leave it out", placeholders)
+    placeholders = [name for name in classes if is_placeholder(name)]
+    yield Finding(
+        "placeholders",
+        "Classes look like a missing label. To leave one out, empty its cells or remove its folder",
+        placeholders,
+    )
 
 
 def _alike(names: Sequence[str]) -> list[str]:

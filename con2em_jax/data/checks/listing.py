@@ -6,6 +6,7 @@ from typing import Any
 from con2em_jax.base.text import counted, printable, some, table
 from con2em_jax.data.checks.findings import LEFT_OUT, Finding, count_cells
 from con2em_jax.data.pipeline.dataset import Dataset
+from con2em_jax.data.pipeline.groups import is_named
 from con2em_jax.data.pipeline.splits import Splits
 from con2em_jax.data.sources.examples import Account, Collection
 from con2em_jax.data.sources.folders import name_kinds
@@ -74,6 +75,7 @@ def as_json(dataset: Dataset, findings: Sequence[Finding], account: Account | No
     return {
         "fingerprint": dataset.fingerprint,
         "images": {domain: dict(zip(dataset.classes, row, strict=True)) for domain, row in counts},
+        "groups": len({group for site in dataset.groups for group in site if is_named(group)}),
         "findings": {finding.kind: {"message": finding.message, "cases": finding.cases} for finding in findings},
         "left_out": account.left_out if account else {},
         "other_files": account.others if account else {},
@@ -84,7 +86,7 @@ def count_rows(dataset: Dataset) -> list[list[str]]:
     """Returns the table of counts: a header, a row for each class, and the totals."""
     counts = count_cells(dataset)
     rows = [*zip(dataset.classes, counts.T, strict=True), ("all classes", counts.sum(axis=1))]
-    return [["", *dataset.domains, "all domains"], *([name, *map(str, [*row, row.sum()])] for name, row in rows)]
+    return [["", *dataset.domains, "all sites"], *([name, *map(str, [*row, row.sum()])] for name, row in rows)]
 
 
 def _format(finding: Finding, limit: int) -> str:

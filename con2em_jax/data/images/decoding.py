@@ -17,7 +17,7 @@ from PIL.ExifTags import Base as Tag
 from con2em_jax.data.images import formats, levels
 from con2em_jax.data.images.levels import Scan
 from con2em_jax.data.images.reading import Convention, Reading
-from con2em_jax.data.images.remarks import Remark
+from con2em_jax.data.images.remarks import Remark, several_frames
 from con2em_jax.data.images.scales import Extent, scale_for
 
 _HUGE, _ONE_AT_A_TIME = 25 * 10**6, threading.Lock()  # so that memory doesn't grow with the number of workers
@@ -80,10 +80,15 @@ def _load(source: IO[bytes] | Image.Image, reading: Reading) -> Loaded:
     scan: Scan | None
     with held:
         opened, remarks = _open(source, reading, reserve)
+        if not isinstance(opened, Scan):
+            reserve(opened.width * opened.height)
+        if reading.minds_channels:
+            opened = _thinned(opened, side)
+            if not isinstance(opened, Scan) and formats.has_fourth_band(opened):
+                opened, remarks = opened.convert("RGB"), [*remarks, Remark("unused", "1 of 4 channels")]
         if isinstance(opened, Scan):
             is_large, scan = 0 < side < min(opened.levels.shape[:2]), opened
         else:
-            reserve(opened.width * opened.height)
             if is_large := 0 < side < min(opened.size):
                 opened.draft(None, (side, side))
             scan = Scan(np.asarray(opened)) if levels.is_deep(opened) else None
@@ -124,8 +129,19 @@ def _open(
     if isinstance(opened, Scan):
         frames, unused = opened.frames, opened.unused
     if frames > 1 and not reading.takes_first_frame:
-        raise ValueError(f"{frames:,} frames, of which no one stands for all; save those that matter as pictures")
+        raise several_frames(frames)
     return opened, [Remark("unused", unused)] if unused else []
+
+
+def _thinned(opened: Image.Image | Scan, side: int) -> Image.Image | Scan:
+    """Keeps every few rows and columns of a huge deep picture, since scaling takes several copies of it in floats."""
+    height, width = opened.levels.shape[:2] if isinstance(opened, Scan) else opened.size[::-1]
+    step = min(height, width) // (4 * side) if side and height * width > _HUGE else 1
+    if step > 1 and isinstance(opened, Scan) and opened.opacity is None:
+        return opened._replace(levels=opened.levels[::step, ::step].copy())
+    if step > 1 and not isinstance(opened, Scan) and levels.is_deep(opened):
+        return opened.resize((width // step, height // step), Image.Resampling.NEAREST)
+    return opened
 
 
 def _shown_scan(scan: Scan, pixel_range: levels.Range | None) -> Image.Image:

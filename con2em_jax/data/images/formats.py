@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import re
 from collections.abc import Callable
 from types import ModuleType
 from typing import IO
@@ -37,7 +38,7 @@ def open_with_pillow(file: IO[bytes]) -> Image.Image:
     except Image.DecompressionBombError:
         raise _too_large(MAX_PIXELS) from None
     except UnidentifiedImageError:
-        if _is_dicom(start):
+        if is_dicom(start):
             raise ValueError("DICOM, which a model from release 0.1 doesn't read") from None
         raise ValueError("not an image" if start else "empty") from None
     if image.width * image.height > (limit := MAX_JPEG_PIXELS if is_jpeg else MAX_PIXELS):
@@ -54,18 +55,20 @@ def open_any(file: IO[bytes], reserve: Callable[[int], None], reading: Reading) 
         reserve(pixels)
 
     start = _start(file)
-    if _is_dicom(start):  # first, since its preamble may be a TIFF header
+    if is_dicom(start):  # first, since its preamble may be a TIFF header
         return _medical("DICOM").read_dicom(file, admit, reading)
 
     if start.startswith(tuple(TiffImagePlugin.PREFIXES)):
         with contextlib.suppress(ValueError):
-            if _is_read_rightly(image := open_with_pillow(file)):
+            if _is_read_rightly(image := open_with_pillow(file)) and not (
+                reading.minds_channels and _has_stains(image)
+            ):
                 return image
         offset_of_tags = start[8:16] if b"+" in start[2:4] else start[4:8]  # the first is BigTIFF's
         if int.from_bytes(offset_of_tags, "little" if start.startswith(b"II") else "big") >= file.seek(0, os.SEEK_END):
             raise ValueError("cut short")  # which no library can mend
         file.seek(0)
-        return _medical("this kind of TIFF").read_tiff(file, admit)
+        return _medical("this kind of TIFF").read_tiff(file, admit, reading)
 
     image = open_with_pillow(file)
     if not is_cut_to_8_bits(image):
@@ -74,6 +77,19 @@ def open_any(file: IO[bytes], reserve: Callable[[int], None], reading: Reading) 
     orientation = image.getexif().get(Tag.Orientation, 1)
     file.seek(0)
     return _medical("a colour PNG of 16 bits").read_png(file, orientation)
+
+
+def patient_of(file: IO[bytes]) -> str:
+    """Returns a DICOM file's PatientID, or an empty string."""
+    return str(_medical("DICOM").dicom_header(file).get("PatientID", "")) if is_dicom(_start(file)) else ""
+
+
+def has_fourth_band(image: Image.Image) -> bool:
+    """Tells whether a TIFF's alpha is really a band, such as infrared. Opacity is mostly full or none."""
+    if image.format != "TIFF" or image.mode != "RGBA":
+        return False
+    counts = image.getchannel("A").histogram()
+    return counts[0] + counts[255] < sum(counts) / 2
 
 
 def is_cut_to_8_bits(image: Image.Image) -> bool:
@@ -118,6 +134,12 @@ def _is_read_rightly(tiff: Image.Image) -> bool:
     return tags.prefix == b"II" or tags.get(Tag.Compression, _UNCOMPRESSED) == _UNCOMPRESSED  # or it swaps bytes twice
 
 
+def _has_stains(tiff: Image.Image) -> bool:
+    """Tells whether ImageJ or OME says that the pages are channels."""
+    description = str(tiff.getexif().get(Tag.ImageDescription, ""))
+    return len(tiff.getbands()) == 1 and bool(re.search(r'(\nchannels=|SizeC=")([2-9]|\d\d)', description))
+
+
 def _medical(what: str) -> ModuleType:
     try:
         return importlib.import_module("con2em_jax.data.images.medical")
@@ -134,7 +156,8 @@ def _start(file: IO[bytes]) -> bytes:
     return start
 
 
-def _is_dicom(start: bytes) -> bool:
+def is_dicom(start: bytes) -> bool:
+    """Tells by a file's first 132 bytes."""
     return start[128:132] == b"DICM"
 
 

@@ -4,6 +4,8 @@ DICOM's steps are those of the standard's part 3, C.11.
 """
 
 import contextlib
+import io
+import zlib
 from collections.abc import Callable
 from typing import IO
 
@@ -21,6 +23,7 @@ from con2em_jax.data.images.levels import Range, Scan, robust_range
 from con2em_jax.data.images.reading import Reading
 
 _PIXEL_TAGS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+_HEADER_BYTES = 2**22
 _AIR = -1000  # in Hounsfield units
 # Our decoder plugin gives pydicom the compressed forms that Pillow lacks. Its own that reads them all is under the GPL.
 _PLUGIN = "con2em"
@@ -30,7 +33,7 @@ _JPEG_2000 = (uid.JPEG2000Lossless, uid.JPEG2000, uid.HTJ2KLossless, uid.HTJ2KLo
 _SYNTAXES = (*_JPEG, *_JPEG_LS, *_JPEG_2000)
 
 
-def read_tiff(file: IO[bytes], admit: Callable[[int], None]) -> Scan:
+def read_tiff(file: IO[bytes], admit: Callable[[int], None], reading: Reading) -> Scan:
     """Reads the first page. Its first three channels are red, green and blue, and the first of two is grey."""
     with tifffile.TiffFile(file) as tiff:
         if not tiff.pages:
@@ -38,6 +41,8 @@ def read_tiff(file: IO[bytes], admit: Callable[[int], None]) -> Scan:
         page = tiff.pages.first
         if page.photometric not in (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB):
             raise ValueError("a deep TIFF that is neither grey nor RGB; save it as one of those")
+        if reading.minds_channels and tiff.series[0].axes == "CYX":
+            return _stains(tiff.series[0], admit)
         admit(max(page.imagewidth * page.imagelength, page.size // 4))  # many channels count as more pixels
         planes = page.asarray(squeeze=False, maxworkers=1)  # [channels, depth, H, W, 1] or [1, depth, H, W, channels]
         num_pages = page.imagedepth * sum(other.shape == page.shape for other in tiff.pages)
@@ -56,6 +61,26 @@ def read_tiff(file: IO[bytes], admit: Callable[[int], None]) -> Scan:
     )
 
 
+def _stains(series: tifffile.TiffPageSeries, admit: Callable[[int], None]) -> Scan:
+    """Reads channels that ImageJ or OME keeps as pages. The first three are red, green and blue."""
+    admit(series.size // 2)
+    planes = series.asarray(maxworkers=1)[:3]
+    window = (0, 255) if planes.dtype == np.uint8 else None
+    levels = np.pad(np.moveaxis(planes, 0, -1), [(0, 0), (0, 0), (0, 3 - len(planes))])
+    return Scan(levels, window, unused=remarks.unused(3, series.shape[0], "channels"))
+
+
+def dicom_header(file: IO[bytes]) -> pydicom.Dataset:
+    """Reads the tags before the pixels. Of a deflated file, pydicom would inflate all."""
+    start = file.read(144)
+    meta = file.read(min(int.from_bytes(start[140:], "little"), _HEADER_BYTES))
+    if uid.DeflatedExplicitVRLittleEndian.encode() in meta:
+        head = zlib.decompressobj(-zlib.MAX_WBITS).decompress(file.read(_HEADER_BYTES), _HEADER_BYTES)
+        file = io.BytesIO(start + meta + zlib.compress(head, 0, -zlib.MAX_WBITS))
+    file.seek(0)
+    return pydicom.dcmread(file, stop_before_pixels=True)
+
+
 def read_png(file: IO[bytes], orientation: int) -> Scan:
     """Reads a PNG of 16 bits, in colour or with transparency."""
     channels = imagecodecs.png_decode(file.read())
@@ -66,15 +91,19 @@ def read_png(file: IO[bytes], orientation: int) -> Scan:
 
 def read_dicom(file: IO[bytes], admit: Callable[[int], None], reading: Reading) -> Scan:
     """Reads the first frame. Its grey levels are in the scanner's units, such as Hounsfield's, unless windowed."""
+    header = dicom_header(file)
+    frames = int(header.get("NumberOfFrames") or 1)
+    if frames > 1 and not reading.takes_first_frame:
+        raise remarks.several_frames(frames)
+    admit(header.get("Rows", 0) * header.get("Columns", 0))
+    file.seek(0)
     tags = pydicom.dcmread(file)
     if "Rows" not in tags or not any(name in tags for name in _PIXEL_TAGS):
         raise ValueError("a DICOM file without a picture")
-    admit(tags.Rows * tags.Columns)
     # Lossy decoders round differently, so the choice of one can't be left to chance.
     syntax = tags.file_meta.get("TransferSyntaxUID")
     plugin = "pillow" if syntax == uid.JPEGBaseline8Bit else _PLUGIN if is_available(syntax) else ""
     stored = pixels.pixel_array(tags, index=0, decoding_plugin=plugin)
-    frames = int(tags.get("NumberOfFrames") or 1)
     unused = remarks.unused(1, frames, "frames")
 
     if tags.PhotometricInterpretation == "PALETTE COLOR":
@@ -94,6 +123,7 @@ def read_dicom(file: IO[bytes], admit: Callable[[int], None], reading: Reading) 
     if padding is not None:
         levels = np.where(padding, np.nan, levels)
     is_inverted = tags.PhotometricInterpretation == "MONOCHROME1"
+    is_inverted |= reading.minds_channels and tags.get("PresentationLUTShape") == "INVERSE"
     return Scan(levels, window, is_inverted, frames, unused, hounsfield=hounsfield)
 
 
@@ -126,6 +156,8 @@ def _windowed(levels: np.ndarray, tags: pydicom.Dataset) -> tuple[np.ndarray, Ra
     """Puts the levels through the file's first table or window, if it has one. Also returns their new range."""
     if tags.get("VOILUTSequence"):
         entries, first, bits = tags.VOILUTSequence[0].LUTDescriptor
+        if isinstance(table := tags.VOILUTSequence[0].LUTData, bytes) and len(table) < 2 * (entries or 2**16):
+            tags.VOILUTSequence[0].LUTData = np.frombuffer(table, np.uint8).astype("<u2").tobytes()  # a byte an entry
         # With 8 here, pydicom would cut the index into the table to 8 bits too.
         tags.VOILUTSequence[0].LUTDescriptor = [entries, first, 16]
         inside = levels.astype(np.int64).clip(first, first + (entries or 2**16) - 1)

@@ -27,6 +27,9 @@ class Reading:
     pixel_range: tuple[float, float] | None = None  # black and white in every deep picture, if the user has set them
     scales: tuple[Scale, ...] = ()  # otherwise, the shared ranges; a picture that none suits takes its own
     takes_first_frame: bool = False  # whether a file of several frames stands for its first, or is refused
+    minds_channels: bool = (
+        False  # whether a TIFF's fourth band and pages may be channels, and DICOM may ask to be inverted
+    )
 
     @property
     def name(self) -> str:
@@ -36,6 +39,8 @@ class Reading:
             parts.append(f"scaled{zlib.crc32(json.dumps(self.scales).encode()):08x}")
         if self.takes_first_frame:
             parts.append("first")
+        if self.minds_channels:
+            parts.append("channels")
         return "_".join(map(str, parts))
 
     @property

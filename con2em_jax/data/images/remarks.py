@@ -37,3 +37,8 @@ class Remark(NamedTuple):
 def unused(used: int, total: int, noun: str) -> str:
     """Returns words such as "2 of 3 pages", or an empty string if all are used."""
     return f"{total - used:,} of {total:,} {noun}" if total > used else ""
+
+
+def several_frames(count: int) -> ValueError:
+    """Returns the reason why such a file is not read."""
+    return ValueError(f"{count:,} frames, of which no one stands for all; save those that matter as pictures")

@@ -161,7 +161,7 @@ def _sort_out(
         if not readable[domain]:
             raise UserError(
                 f"None of the {len(cases)} files of {domain!r} can be read, such as {': '.join(cases[-1])}."
-                " Replace them, or leave the domain out."
+                " Replace them, or move them away."
             )
     return list(readable.values()), [case for cases in unreadable.values() for case in cases]
 

@@ -240,8 +240,8 @@ def _classes(dataset: Dataset, sources: Sequence[int]) -> tuple[list[str], int, 
     learned = sorted({label for domain in sources for label in dataset.labels[domain]})
     if len(learned) < 2:
         raise UserError(
-            f"The source domains have only one class, {dataset.classes[learned[0]]!r}."
-            " Lay the images out as ROOT/domain/class/image, or say what is what with --layout or --columns."
+            f"The sites to learn from have only one class, {dataset.classes[learned[0]]!r}."
+            " Lay the images out as ROOT/site/class/image, or say what is what with --layout or --columns."
         )
     order = learned + sorted({label for labels in dataset.labels for label in labels} - set(learned))
     classes, relabel = dataset.classes, np.zeros(len(dataset.classes), np.int32)
@@ -269,6 +269,8 @@ def _divide(
         groups = [""] * len(groups)
     if len(groups) == 1 or (groups[0] and len(set(groups)) == 1):
         what = "image" if len(groups) == 1 else f"group, {groups[0]!r}"
-        raise UserError(f"Domain {name!r} has only one {what}, and a split needs two. Add more, or leave it out.")
+        raise UserError(
+            f"The site {name!r} has only one {what}, and a split needs two. Add more, or move its files or rows away."
+        )
     inside, outside = split_groups(groups, trial, domain, held_out, holdout)
     return rows[inside], rows[outside]

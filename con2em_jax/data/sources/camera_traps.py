@@ -9,16 +9,21 @@ import numpy as np
 
 from con2em_jax.base.errors import UserError
 from con2em_jax.data.sources.label_table import LabelTable, as_text, of_records
-from con2em_jax.data.sources.names import gathered
+from con2em_jax.data.sources.names import determines, gathered
 
 Record = dict[str, str]
 _PACKAGE = ("deployments.csv", "media.csv", "observations.csv")
+_MISSING = ("NA", "NaN", "nan")  # as the standard declares
 _WITHOUT_SPECIES = ("blank", "human", "vehicle")  # the other types of observation say that nobody knows
 
 
 def from_coco(path: Path, content: Mapping[str, Any]) -> LabelTable:
     """Labels each image by the category of its annotations. Boxes are ignored."""
     try:
+        for kind, key in (("images", "file_name"), ("categories", "name")):
+            ids, titles = ([as_text(each.get(name)) for each in content.get(kind, [])] for name in ("id", key))
+            if not determines(ids, titles):
+                raise UserError(f"{path} gives several {kind} the same id, so its labels can't be told. Renumber them.")
         categories = {as_text(category["id"]): category["name"] for category in content.get("categories", [])}
         labels: dict[str, list[str]] = {}
         for note in content.get("annotations", []):
@@ -92,4 +97,7 @@ def _label(seen: Record) -> str:
 def _records(table: LabelTable, required: Sequence[str]) -> list[Record]:
     if lacking := [name for name in required if name not in table.header]:
         raise UserError(f"{table.path} has no column {lacking[0]}, which Camtrap DP 1.0 asks for. Export it again.")
-    return [dict(zip(table.header, row.cells, strict=True)) for row in table.rows()]
+    return [
+        dict(zip(table.header, ("" if cell in _MISSING else cell for cell in row.cells), strict=True))
+        for row in table.rows()
+    ]

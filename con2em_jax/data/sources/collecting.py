@@ -1,11 +1,13 @@
 """Makes a collection of a user's examples: merges the spellings of each name, and settles the given split."""
 
+import collections
 from collections.abc import Iterable, Mapping, Sequence
 
 from con2em_jax.base.errors import UserError
 from con2em_jax.base.text import some
-from con2em_jax.data.sources import corrections, names
+from con2em_jax.data.sources import corrections, names, patients
 from con2em_jax.data.sources.examples import Account, Collection, Example, of_files
+from con2em_jax.data.sources.label_reader import without_lone_groups
 from con2em_jax.data.sources.options import Options
 
 
@@ -14,7 +16,22 @@ def collect(examples: Sequence[Example], account: Account, options: Options) -> 
     if options.corrections:
         examples = corrections.corrected(examples, options.corrections, account)
     examples = _with_merged_spellings(examples, account)
-    return of_files(_with_settled_split(examples, options, account), account)
+    is_said = options.has_group_pattern or "group" in (*options.layout, *options.columns)
+    if options.is_latest and not (is_said or any(example.group for example in examples)):
+        examples = without_lone_groups(patients.grouped(examples, account), account)
+    examples = _with_settled_split(examples, options, account)
+    return of_files(_without_lone_pictures(examples, options, account) if options.spares_test else examples, account)
+
+
+def _without_lone_pictures(examples: list[Example], options: Options, account: Account) -> list[Example]:
+    """A site of one picture can't be both learned from and validated on."""
+    sizes = collections.Counter(example.site for example in examples if example.split != names.TEST)
+    targets = set(map(names.folded, options.targets))
+    lone = {site for site, size in sizes.items() if size == 1 and names.folded(site) not in targets}
+    if lone == sizes.keys():
+        return examples
+    account.leave_out("lone_sites", (f"{example.site}: {example.path}" for example in examples if example.site in lone))
+    return [example for example in examples if example.site not in lone]
 
 
 def note_merged(noun: str, usual_spelling: Mapping[str, str], account: Account) -> None:

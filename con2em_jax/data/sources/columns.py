@@ -2,17 +2,18 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import itertools
 import re
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from con2em_jax.base.errors import UserError, unknown_name
 from con2em_jax.base.text import printable, some
 from con2em_jax.data.sources.folders import is_image_name
-from con2em_jax.data.sources.label_table import SEVERAL, LabelTable
+from con2em_jax.data.sources.label_table import SEVERAL, LabelTable, Row
 from con2em_jax.data.sources.names import folded
 from con2em_jax.data.sources.options import ROLES
 
@@ -56,6 +57,8 @@ _PUBLISHED = {
     },
 }
 _NO_CLASS = "Unlabeled"  # a column of Roboflow's one-hot tables
+_ROW = "its row"  # the column that `unstacked` adds
+_MARKS = ("true", "x", "×", "✓", "✔", "☑")
 _FIELD = re.compile(r"\{([^{}]*?)(?::0(\d))?\}")  # of a pattern: {column}, or {column:03} to pad with zeros
 
 
@@ -116,7 +119,9 @@ def has_labels(table: LabelTable, named: Mapping[str, str]) -> bool:
     given = {**_published(table), **table.roles, **named}
 
     def has(role: str) -> bool:
-        return bool(_column(table, given[role]) if given.get(role) else _candidates(table, role, set(), True))
+        return bool(
+            _column(unstacked(table, named), given[role]) if given.get(role) else _candidates(table, role, set(), True)
+        )
 
     with contextlib.suppress(UserError):
         if not table.has_header and not any(is_image_name(row.cells[0]) for row in itertools.islice(table.rows(), 1)):
@@ -137,6 +142,34 @@ def count_roles(titles: Sequence[str], named: Mapping[str, str]) -> int:
     return len({roles[key] for key in map(_key, titles) if key and key in roles})
 
 
+def role_of(title: str) -> str:
+    """Returns the role that a column of this name usually fills, or an empty string."""
+    return _ROLE_OF.get(_key(title), "")
+
+
+def path_titles(table: LabelTable) -> list[str]:
+    """Returns the columns that may name the images."""
+    return [table.roles["path"]] if table.roles.get("path") in table.header else _candidates(table, "path", set(), True)
+
+
+def unstacked(table: LabelTable, named: Mapping[str, str]) -> LabelTable:
+    """Gives each picture a row, where `--columns` names several to a row as path=left|right. A row is then a group."""
+    if "|" not in named.get("path", "") or _indices(table, named["path"]):
+        return table
+    stacked = {text: [_column(table, title) for title in text.split("|")] for text in named.values() if "|" in text}
+    if len({len(found) for found in stacked.values()}) > 1:
+        raise UserError(f"{_flag(named)} must name as many columns for each picture as for the path. Correct it.")
+
+    def rows() -> Iterator[Row]:
+        for number, cells in table.rows():
+            for chosen in zip(*stacked.values(), strict=True):
+                if all(values := [column.of(cells) for column in chosen]):
+                    yield Row(number, [*cells, *values, f"row {number}"])
+
+    roles = {} if _candidates(table, "group", set(), True) else {"group": _ROW}
+    return dataclasses.replace(table, header=[*table.header, *stacked, _ROW], rows=rows, roles={**table.roles, **roles})
+
+
 def is_usual(title: str) -> bool:
     """Tells whether this is one of the usual names of a role's column."""
     return _key(title) in _ROLE_OF
@@ -148,7 +181,7 @@ def _key(title: str) -> str:
 
 
 def _titles_in(text: str) -> list[str]:
-    return [text, *(title for title, _ in _FIELD.findall(text))]
+    return [text, *(title for title, _ in _FIELD.findall(text)), *text.split("|")]
 
 
 def _published(table: LabelTable) -> Mapping[str, str]:
@@ -191,6 +224,8 @@ def _widest_group(table: LabelTable, titles: list[str], notes: list[str]) -> lis
 
 def _rivals(table: LabelTable, role: str, titles: Sequence[str], named: Mapping[str, str]) -> str:
     flags = " or ".join(_flag({**named, role: title}) for title in titles)
+    if role == "path":
+        flags += f", or read all with {_flag({'path': '|'.join(titles), 'label': '|'.join(['COLUMN'] * len(titles))})}"
     return printable(f"{table.name}: {' and '.join(map(repr, titles))} could each be the {role}. Choose with {flags}.")
 
 
@@ -260,7 +295,7 @@ def _one_hot_columns(table: LabelTable, taken: set[str]) -> list[int]:
     binary = {index for index in free if odd[index] <= len(marks) / 4}
     marks = [marked & binary for marked in marks]
     labelled, single = sum(map(bool, marks)), sum(len(marked) == 1 for marked in marks)
-    if len(binary) < 2:
+    if len(frozenset().union(*marks)) < 2:
         return []
     if single < labelled and any(all(len(marked - {flag}) == 1 for marked in marks) for flag in binary):
         return []  # classes and a flag, but which is which is for the user to say
@@ -271,9 +306,9 @@ def _one_hot_columns(table: LabelTable, taken: set[str]) -> list[int]:
 
 @functools.lru_cache(maxsize=1024)
 def _as_bit(cell: str) -> bool | None:
-    """Returns None unless the cell is 0 or 1, in any spelling, or empty."""
-    if cell.casefold() in ("", "false", "true"):
-        return cell.casefold() == "true"
+    """Returns None unless the cell is 0 or 1 in any spelling, a cross, or empty."""
+    if cell.casefold() in ("", "false", *_MARKS):
+        return cell.casefold() in _MARKS
     try:
         number = float(cell.replace(",", "."))
     except ValueError:

@@ -7,10 +7,16 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
+from con2em_jax.base.errors import UserError
 from con2em_jax.data.sources.folders import Files, Parts
-from con2em_jax.data.sources.names import composed, gathered
+from con2em_jax.data.sources.names import composed, gathered, split_within
+from con2em_jax.data.sources.options import Options
 
+# A label file in a folder of such a name lists the images beside that folder.
+SIDE_FOLDERS = {"annotations", "image_list", "labels", "lists", "meta", "metadata", "splits"}
+_UPLOAD = re.compile(r"^[0-9a-f]{8}-")
 _WINDOWS_ROOT = re.compile(r"[a-zA-Z]:/|//")
 _ELSEWHERE = re.compile(r"/|\.\./|\w+:/")  # a path from another machine or folder, or a URL
 
@@ -23,8 +29,9 @@ class _Image(NamedTuple):
 class Finder:
     """Finds files for the label files in or beneath `root`. `images` lists those there, and is called if need be."""
 
-    def __init__(self, root: Path, images: Callable[[], Files]) -> None:
-        self._root, self._images = root, images
+    def __init__(self, root: Path, images: Callable[[], Files], options: Options) -> None:
+        self._root, self._images, self._is_latest = root, images, options.is_latest
+        self._typed_as: dict[str, str] = {}  # by file, for the paths of another machine
         self._listing = functools.cache(_by_folded_name)
 
     def as_typed(self, typed: str, folder: str) -> list[str]:
@@ -58,9 +65,19 @@ class Finder:
             found = [image for image in named if _ends_with(image.folders, above)]
             found = found or self._from_elsewhere(named, above, bool(_ELSEWHERE.match(slashed)))
 
-        found = [image for image in found if image.file.startswith(f"{folder}/")] or found
+        if self._is_latest and _ELSEWHERE.match(slashed):
+            found = found or self._by_tail(above, name)
+            if len(found) == 1 and (other := self._typed_as.setdefault(found[0].file, slashed)) != slashed:
+                raise UserError(f"{other} and {typed} would both be {self.shown(found[0].file)}. Make them relative.")
+
+        if not (self._is_latest and Path(folder).name.casefold() in SIDE_FOLDERS):
+            found = [image for image in found if image.file.startswith(f"{folder}/")] or found
         for hint in map(_fold, hints if len(found) > 1 else ()):
             found = [image for image in found if hint in image.folders] or found
+            if split := split_within(hint)[0]:
+                found = [
+                    image for image in found if split in (split_within(each)[0] for each in image.folders)
+                ] or found
         files = [image.file for image in found]
         return files[:1] if all(_is_copy(files[0], other) for other in files[1:]) else files
 
@@ -74,6 +91,25 @@ class Finder:
         found = [image for image in named if _ends_with(above, (*root, *image.folders))]
         deepest = max((len(image.folders) for image in found), default=0)
         return [image for image in found if len(image.folders) == deepest]
+
+    def _by_tail(self, above: list[str], name: str) -> list[_Image]:
+        """Finds the files that share a path's last folders, if none here has the name of its next one.
+
+        Label Studio puts a prefix before the name of an upload, and escapes it as in a URL.
+        """
+        bare = _fold(unquote(_UPLOAD.sub("", name)))
+        found = []
+        for image in self._by_name.get(name) or self._by_name.get(bare, []):
+            shared = max(
+                count for count in range(len(above) + 1) if _ends_with(image.folders, above[len(above) - count :])
+            )
+            if self._folder_names.isdisjoint(above[-shared - 1 : len(above) - shared]):
+                found.append((shared, image))
+        return [image for shared, image in found if shared == max(found)[0]]
+
+    @functools.cached_property
+    def _folder_names(self) -> set[str]:
+        return {name for images in self._by_name.values() for image in images for name in image.folders}
 
     @functools.cached_property
     def _by_name(self) -> dict[str, list[_Image]]:

@@ -1,6 +1,8 @@
-"""Lists the files beneath a folder, without opening them."""
+"""Lists the files beneath a folder."""
 
+import contextlib
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -8,6 +10,8 @@ from typing import NamedTuple
 
 from con2em_jax.base.errors import UserError
 from con2em_jax.base.text import counted, some
+from con2em_jax.data.images.formats import is_dicom
+from con2em_jax.data.sources.examples import open_file
 from con2em_jax.data.sources.names import composed
 from con2em_jax.runtime import console
 
@@ -16,6 +20,11 @@ PHOTO_SUFFIXES = (
     *(".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
 )
 IMAGE_SUFFIXES = (*PHOTO_SUFFIXES, ".dcm", ".dicom")
+# What is hidden, and where drives keep deleted files, snapshots and thumbnails.
+_OF_THE_SYSTEM = re.compile(
+    r"\..*|__MACOSX|@eaDir|[@#$]recycle(\.bin)?|RECYCLER|#snapshot|System Volume Information|lost\+found|FOUND\.\d{3}",
+    re.IGNORECASE | re.DOTALL,
+)
 
 Parts = tuple[str, ...]  # of a relative path
 Files = dict[Parts, str]  # where each file really is
@@ -29,13 +38,14 @@ class Tree(NamedTuple):
     others: Files
 
 
-def list_tree(root: Path, suffixes: tuple[str, ...]) -> Tree:
-    """Lists the files beneath `root`. Those with one of the `suffixes` are images."""
+def list_tree(root: Path, suffixes: tuple[str, ...], finds_dicom: bool = False) -> Tree:
+    """Lists the files beneath `root`. Those with one of the `suffixes` are images, and on request any DICOM file."""
     if not root.is_dir():
         raise UserError(f"{root} is not a folder. Give a folder of images, or a label file that lists them.")
     tree = Tree(root, {}, {})
     for parts, file in console.progress(all_files(root), f"Listing {root.name}", unit="file"):
-        (tree.images if file.lower().endswith(suffixes) else tree.others)[parts] = file
+        is_image = file.lower().endswith(suffixes) or (finds_dicom and is_bare_dicom(file))
+        (tree.images if is_image else tree.others)[parts] = file
     return tree
 
 
@@ -49,10 +59,20 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
+def is_bare_dicom(file: str) -> bool:
+    """Tells whether a file without a usual suffix is a DICOM picture, as scanners name theirs. DICOMDIR is an index."""
+    path = Path(file)
+    if not re.fullmatch(r"(\.\d+|\.ima|\.dic)?", path.suffix.lower()) or path.name.upper() == "DICOMDIR":
+        return False
+    with contextlib.suppress(OSError), open_file(path) as opened:
+        return is_dicom(opened.read(132))
+    return False
+
+
 def walk(root: Path, skip: Callable[[UserError], None], others: Counter[str]) -> Iterator[str]:
     """Yields every image file beneath `root` as it is found, and counts the rest by suffix in `others`."""
     for parts, file in all_files(root, skip):
-        if is_image_name(file):
+        if is_image_name(file) or is_bare_dicom(file):
             yield file
         else:
             others.update(count_kinds([parts]))
@@ -107,8 +127,7 @@ def _entries(folder: str | Path) -> list[os.DirEntry]:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}. Make it readable, or move it away.") from error
-    # @eaDir is where a Synology drive keeps a thumbnail of every photo.
-    return [entry for entry in entries if not entry.name.startswith(".") and entry.name not in ("__MACOSX", "@eaDir")]
+    return [entry for entry in entries if not _OF_THE_SYSTEM.fullmatch(entry.name)]
 
 
 def _is_folder(entry: os.DirEntry) -> bool:

@@ -6,24 +6,28 @@ import dataclasses
 import io
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from bs4 import UnicodeDammit
 
 from con2em_jax.base.errors import UserError, first_line
-from con2em_jax.data.sources import camera_traps, columns, folders, sheet
+from con2em_jax.data.sources import annotators, camera_traps, columns, containers, folders, sheet
 from con2em_jax.data.sources.folders import Parts, Tree
 from con2em_jax.data.sources.label_table import LabelTable, of_records
 
 MAX_BYTES, MAX_ROWS = 300 * 10**6, 2 * 10**6
 _SHRINK = "List fewer images or columns, or use folders."
 _JSON = (".json", ".jsonl", ".ndjson")
-_SUFFIXES = (*_JSON, ".csv", ".ods", ".parquet", ".tsv", ".txt", ".xls", ".xlsm", ".xlsx")
+_SUFFIXES = (*_JSON, ".csv", ".ods", ".parquet", ".tsv", ".txt", ".xls", ".xlsm", ".xlsx", ".xml")
 _MOST_IN_A_FOLDER = 50  # more are a file for each image, such as its boxes
 _NO_LABELS = re.compile(r"submission|readme|licen[cs]e|^~\$", re.IGNORECASE)  # the last is Excel's lock
-PREDICTIONS = ["path", "label", "probability"]  # a model's answers, which must not pass for the truth
+_ANSWERS = (
+    ["path", "label", "probability"],
+    ["path", "site", "group", "label", "predicted"],
+    ["path", "site", "label", "suggested"],
+)
 
 
 def read(path: Path, named: Mapping[str, str]) -> list[LabelTable]:
@@ -68,20 +72,17 @@ def candidates(tree: Tree) -> list[Parts]:
     return [parts for parts in found if counts[parts[:-1]] <= _MOST_IN_A_FOLDER]
 
 
-def with_labels(tree: Tree, named: Mapping[str, str]) -> list[LabelTable]:
-    """Returns the tables in a folder that name images and their labels. Its other files may be anything."""
-    paths = [Path(tree.others[parts]) for parts in candidates(tree)]
-    found: dict[str, LabelTable] = {}
-    packages = {path.parent for path in paths if camera_traps.is_in_package(path)}
+def tables_in(paths: Iterable[Path], named: Mapping[str, str]) -> Iterator[LabelTable]:
+    """Yields the tables that these files hold, which may be anything. A model's answers must not pass for the truth."""
     for path in paths:
-        if path.parent in packages and path.name != "media.csv":
-            continue
-        tables = []
-        with contextlib.suppress(UserError):
-            tables = read(path, named)
-        tables = [table for table in tables if list(table.header[:3]) != PREDICTIONS]
-        found |= {table.name: table for table in tables if columns.has_labels(table, named)}
-    return list(found.values())
+        if path.name == "media.csv" or not camera_traps.is_in_package(path):
+            with contextlib.suppress(UserError):
+                yield from (table for table in read(path, named) if not holds_answers(table))
+
+
+def holds_answers(table: LabelTable) -> bool:
+    """Tells whether `predict` or `fit` wrote this table of a model's answers."""
+    return any(list(table.header[: len(start)]) == start for start in _ANSWERS)
 
 
 def _read(path: Path, named: Mapping[str, str]) -> list[LabelTable]:
@@ -90,8 +91,8 @@ def _read(path: Path, named: Mapping[str, str]) -> list[LabelTable]:
         return [_parquet(path, content)]
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         return sheet.from_workbook(path, content, named)
-    if content.startswith(b"\x1f\x8b"):
-        raise UserError(f"{path} is an archive. Unpack it.")
+    if path.suffix.lower() == ".xml" or content.startswith(b"<?xml"):
+        return [annotators.from_cvat(path, content)]
 
     # A byte-order mark decides, then these two in turn. A statistical guess goes wrong on a few accents.
     decoded = UnicodeDammit(content or b"\n", user_encodings=["utf-8", "windows-1252"])
@@ -111,6 +112,7 @@ def _load(path: Path) -> bytes:
     try:
         if not path.is_file():  # reading a pipe would hang
             raise UserError(f"{path} is not a file. Give a folder of images, or a label file that lists them.")
+        containers.refuse_what_is_no_table(path)
         if (size := path.stat().st_size) > MAX_BYTES:
             raise UserError(f"{path} has {size / 1e6:.0f} MB, and the limit is {MAX_BYTES / 1e6:.0f} MB. {_SHRINK}")
         return path.read_bytes()
@@ -159,4 +161,6 @@ def _json(path: Path, text: str) -> LabelTable:
     records = whole if isinstance(whole, list) else [whole]
     if not records or not all(isinstance(record, dict) for record in records):
         raise UserError(f'{path} lists no images. It needs a record for each, as {{"path": "1.jpg", "label": "cat"}}.')
+    if annotators.is_label_studio(records):
+        return annotators.from_label_studio(path, records)
     return of_records(path, records)

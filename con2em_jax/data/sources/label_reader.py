@@ -1,5 +1,6 @@
 """Turns the rows of label files into examples."""
 
+import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 from con2em_jax.base.errors import UserError
 from con2em_jax.base.text import counted, printable, some
-from con2em_jax.data.sources import columns, layout, names
+from con2em_jax.data.sources import cells, columns, layout, names
 from con2em_jax.data.sources.columns import Column
 from con2em_jax.data.sources.examples import Account, Example
 from con2em_jax.data.sources.finder import Finder
@@ -16,6 +17,8 @@ from con2em_jax.data.sources.label_table import SEVERAL, LabelTable
 from con2em_jax.data.sources.options import ROLES, Options
 from con2em_jax.data.sources.split_folders import without_splits
 from con2em_jax.runtime import console
+
+NO_SITES = "No column names the sites. If there are several, add --columns=site=COLUMN or --layout=site."
 
 
 class _Listed(NamedTuple):
@@ -48,8 +51,11 @@ class LabelFileReader:
                 f"{self.tables[0].name}: {cause}. Add a row for each image beneath the header, or see --columns."
             )
         examples = self._completed_by_folders(labelled)
+        is_site_guessed = "site" in titles.keys() - self.options.columns.keys()
+        if self.options.is_latest and is_site_guessed and not columns.is_manifest(self.tables[0]):
+            _refuse_a_site_for_each_picture(examples, titles["site"], self.tables[0])
         are_groups_guessed = titles.get("group", "group").casefold() != "group" and "group" not in self.options.columns
-        return self._without_lone_groups(examples) if are_groups_guessed else examples
+        return without_lone_groups(examples, self.account) if are_groups_guessed else examples
 
     def pictures(self) -> list[Example]:
         """Returns an example for each image that is there. Its label is empty unless it has exactly one."""
@@ -65,7 +71,8 @@ class LabelFileReader:
         """Returns what the rows say of each file, and the title of each role's column."""
         by_file: dict[str, _Listed] = {}
         titles: dict[str, str] = {}
-        for table in self.tables:
+        for stacked in self.tables:
+            table = columns.unstacked(stacked, self.options.columns)
             if not table.is_unicode:
                 self.account.notes.append(
                     f"{table.path.name} is not in UTF-8, and is read as Windows-1252."
@@ -86,7 +93,7 @@ class LabelFileReader:
     def joined_labels(self, labels: set[str]) -> set[str]:
         """Returns the labels that join several others, as "cat|dog" does.
 
-        A comma may be part of one name, so between commas each part must be a label by itself.
+        A comma or a space may be part of one name, so between those each part must be a label by itself.
         """
         known = set(map(names.folded, labels))
 
@@ -94,22 +101,28 @@ class LabelFileReader:
             found = [names.folded(part) in known for part in re.split(marks, label) if part]
             return found if len(found) > 1 else [False]
 
-        return {label for label in labels if any(are_known(label, "[|;]")) or all(are_known(label, ","))}
+        weak_marks = [",", r"(?:[\s,/+&]|\band\b)+"] if self.options.is_latest else [","]
+        return {
+            label
+            for label in labels
+            if any(are_known(label, "[|;]")) or any(all(are_known(label, marks)) for marks in weak_marks)
+        }
 
     def note_no_sites(self) -> None:
         """Says how to name the sites, of which none was found."""
-        self.account.notes.append(
-            "No column names the sites. If there are several, add --columns=site=COLUMN or --layout=site."
-        )
+        self.account.notes.append(NO_SITES)
 
     def _rows(self, table: LabelTable, chosen: Mapping[str, Column], needs_label: bool) -> Iterator[_Listed]:
         """A manifest is the user's work, so a gap in it is a mistake. A published table may list absent files."""
         is_strict, folder = needs_label and columns.is_manifest(table), str(table.path.parent)
         missing: list[tuple[int, str]] = []  # each row's number and path
+        meant = functools.cache(functools.partial(cells.meant, is_manifest=columns.is_manifest(table)))
         found_any, split_in_name = False, _split_in_name(table)
-        for number, cells in console.progress(table.rows(), f"Reading {table.path.name}", unit="row"):
+        for number, row in console.progress(table.rows(), f"Reading {table.path.name}", unit="row"):
             where = f"{table.name}, row {number}"
-            typed, label, site, group, split = _values_by_role(cells, chosen, where)
+            typed, label, site, group, split = _values_by_role(row, chosen, where)
+            if self.options.is_latest:
+                label, site, group = meant(label, "label"), meant(site, "site"), meant(group, "group")
             split = split or split_in_name
             if not typed and not label:  # a note in another column
                 continue
@@ -208,22 +221,33 @@ class LabelFileReader:
             self.note_no_sites()
         return [options.lone_site] * len(rows)
 
-    def _without_lone_groups(self, examples: list[Example]) -> list[Example]:
-        """A site of one group can't be split, and a column that nobody asked for should not stop a run."""
-        at_site = names.gathered(examples, lambda example: names.folded(example.site))
-        grouped_sites = {example.site for example in examples if example.group}
-        lone = {site for site in grouped_sites if len({example.group for example in at_site[names.folded(site)]}) == 1}
-        if lone:
-            self.account.notes.append(
-                f"These sites have only one group each, so their images are split singly: {some(sorted(lone))}."
-            )
-        return [example._replace(group="") if example.site in lone else example for example in examples]
+
+def without_lone_groups(examples: list[Example], account: Account) -> list[Example]:
+    """Dissolves the group of a site that has only one. It can't be split, and nobody asked for it."""
+    at_site = names.gathered(examples, lambda example: names.folded(example.site))
+    grouped_sites = {example.site for example in examples if example.group}
+    lone = {site for site in grouped_sites if len({example.group for example in at_site[names.folded(site)]}) == 1}
+    if lone:
+        account.notes.append(
+            f"These sites have only one group each, so their images are split singly: {some(sorted(lone))}."
+        )
+    return [example._replace(group="") if example.site in lone else example for example in examples]
 
 
-def _values_by_role(cells: list[str], chosen: Mapping[str, Column], where: str) -> list[str]:
+def _refuse_a_site_for_each_picture(examples: Sequence[Example], title: str, table: LabelTable) -> None:
+    count = len({example.site for example in examples})
+    if count > max(0.8 * len(examples), 5):
+        raise UserError(
+            f"{table.name}: {title!r} has {count:,} values for {len(examples):,} pictures, so it is hardly the site."
+            f" Name that with --columns=site=COLUMN, or none with --columns=site=. The columns are"
+            f" {printable(some(table.header, 20))}."
+        )
+
+
+def _values_by_role(row: list[str], chosen: Mapping[str, Column], where: str) -> list[str]:
     """Returns a row's value for each of `ROLES`. It is empty for a role without a column."""
     try:
-        return [_checked(chosen[role].of(cells), role) if role in chosen else "" for role in ROLES]
+        return [_checked(chosen[role].of(row), role) if role in chosen else "" for role in ROLES]
     except UserError as error:
         raise UserError(f"{where}: {error}") from None
 

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from con2em_jax.base.errors import UserError
 from con2em_jax.data.sources.names import composed
 
 SEVERAL = "\x1f"  # joins the values of a cell that holds a list
+_DEEPEST = 20
 
 
 class Row(NamedTuple):
@@ -47,17 +49,19 @@ def of_records(path: Path, records: Sequence[Mapping[str, Any]], roles: Mapping[
     return LabelTable(path, [as_text(key) for key in keys], rows, roles or {})
 
 
-def as_text(value: Any) -> str:
+def as_text(value: Any, depth: int = 0) -> str:
     """Returns a cell as its author saw it, without the spaces around it."""
     if isinstance(value, str):
         cell = value.replace("\ufeff", "").replace("\u200b", "").strip()
         if cell.startswith('="') and cell.endswith('"'):  # how exporters keep a spreadsheet from making 007 a number
             cell = cell[2:-1]
         return composed(cell)
-    if isinstance(value, dict):  # Hugging Face's image column
-        return as_text(value.get("path"))
+    if depth > _DEEPEST:
+        raise UserError(f"A cell of the label file is nested over {_DEEPEST} deep. Give each image a plain label.")
+    if isinstance(value, dict):  # Hugging Face's image column, or the choices of Label Studio
+        return as_text(value.get("path", value.get("choices")), depth + 1)
     if isinstance(value, list):
-        return SEVERAL.join(filter(None, map(as_text, value)))
-    if value is None or isinstance(value, bytes) or value != value:  # the last is NaN
+        return SEVERAL.join(filter(None, (as_text(item, depth + 1) for item in value)))
+    if value is None or isinstance(value, bytes) or str(value) in ("nan", "<NA>", "NaT"):
         return ""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)

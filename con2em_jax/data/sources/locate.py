@@ -12,6 +12,7 @@ from con2em_jax.data.sources import catalog, first_rules, folders, generated, na
 from con2em_jax.data.sources.catalog import BENCHMARKS, FROM_MNIST, OOD_TEST, OOD_VALIDATION, bare, official_metric
 from con2em_jax.data.sources.examples import Collection
 from con2em_jax.data.sources.options import Options, parse_targets
+from con2em_jax.data.sources.plain_table import WAY_OUT
 
 
 def find_collection(name: str, root: str, trial: int = 0, options: Options = Options()) -> Collection:  # noqa: B008
@@ -45,7 +46,7 @@ def find_domain_names(data: ConfigDict, targets: Sequence[str]) -> tuple[str, ..
 def find_sites(path: Path, classes: Sequence[str], options: Options = Options()) -> Collection:  # noqa: B008
     """Lists new images for a model with these classes: one site's class folders, several sites, or a label file."""
     if not path.is_dir():
-        return _read(path, dataclasses.replace(options, lone_site=path.stem), classes)
+        return _read(path, dataclasses.replace(options, lone_site=path.stem.lstrip(".")), classes)
     site = None if options.layout else _folder_of_classes(path, classes)
     try:
         return _read(site or path, dataclasses.replace(options, lone_site=path.name, one_site=bool(site)), classes)
@@ -115,4 +116,7 @@ def _read(path: Path, options: Options, known_classes: Sequence[str] = ()) -> Co
     if not path.exists():
         raise UserError(f"{path} does not exist. Give a folder of images, or a label file that lists them.")
     read = first_rules.read if options.reading == 1 else user_data.read
-    return read(path, options, known_classes)
+    try:
+        return read(path, options, known_classes)
+    except UserError as error:
+        raise UserError(f"{error}\n{WAY_OUT}") from None

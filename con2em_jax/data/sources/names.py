@@ -15,7 +15,10 @@ _SPLITS = {
     **dict.fromkeys(["test", "testing", "eval", "evaluation", "holdout"], TEST),
 }
 _FILLERS = {"data", "dataset", "files", "image", "images", "img", "imgs", "set", "split"}
-_MISSING = {"na", "n/a", "#n/a", "<na>", "nan", "null", "?", "unknown", "unlabeled", "unlabelled"}
+_PLACEHOLDERS = {
+    *("", "na", "nan", "null", "unknown", "unk", "unsure", "todo", "tbd", "missing", "unsorted", "unclassified"),
+    *("unlabeled", "unlabelled", "notlabeled", "notlabelled", "nolabel", "untagged", "uncategorized", "undefined"),
+}
 _WORD = re.compile(r"[^\W_]+")
 
 
@@ -83,6 +86,6 @@ def group_in(path: str, pattern: str) -> str:
     return "/".join(filter(None, match.groups() or [match[0]])) if match else ""
 
 
-def is_missing(cell: str) -> bool:
-    """Tells whether a cell says that its value is not known, as R, pandas and people write that."""
-    return cell.casefold() in _MISSING
+def is_placeholder(name: str) -> bool:
+    """Tells whether a class's name says that the label is not known."""
+    return re.sub(r"[-\s_/#<>?.]", "", name.casefold()) in _PLACEHOLDERS

@@ -50,6 +50,11 @@ class Options:
         return options
 
     @property
+    def is_latest(self) -> bool:
+        """Tells whether today's rules hold. A stored run keeps those that it began with, to find the same examples."""
+        return self.reading == LATEST_READING
+
+    @property
     def are_given(self) -> bool:
         """Tells whether the user has given a layout, columns, corrections or `data.given_split`."""
         return bool(self.layout or self.columns or self.corrections or self.given_split)

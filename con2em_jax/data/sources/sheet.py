@@ -87,8 +87,7 @@ def from_workbook(path: Path, content: bytes, named: Mapping[str, str]) -> list[
         }
     except Exception as error:
         raise UserError(
-            f"{path} is no workbook that can be read ({first_line(error)})."
-            " Save the sheet as CSV, or unpack the archive."
+            f"{path} is no workbook that can be read ({first_line(error)}). Save the sheet as CSV."
         ) from error
 
     def table(name: str, grid: list[list[Any]], header: _Candidate) -> LabelTable:

@@ -6,6 +6,7 @@ from pathlib import Path
 from con2em_jax.base.errors import UserError, indented
 from con2em_jax.base.text import printable, some
 from con2em_jax.data.sources import camera_traps, columns, folders, label_files, layout, names, tfds_folder
+from con2em_jax.data.sources.accounting import Proposal, accepted, are_same_classes, refuse_doubtful_masks
 from con2em_jax.data.sources.collecting import collect
 from con2em_jax.data.sources.examples import Account, Collection
 from con2em_jax.data.sources.finder import Finder
@@ -13,7 +14,7 @@ from con2em_jax.data.sources.folders import Parts, Tree
 from con2em_jax.data.sources.label_reader import LabelFileReader
 from con2em_jax.data.sources.label_table import LabelTable
 from con2em_jax.data.sources.layout import FolderLayout
-from con2em_jax.data.sources.listed import count_unlisted, list_label_file
+from con2em_jax.data.sources.listed import count_unlisted, list_label_file, without_masks
 from con2em_jax.data.sources.options import Options
 
 
@@ -23,52 +24,70 @@ def read(path: Path, options: Options, known_classes: Sequence[str] = ()) -> Col
         return collect(*list_label_file(path, options), options)
     if prepared := tfds_folder.find(path):
         return collect(*tfds_folder.list_records(prepared, options), options)
-    return _read_folder(path, options, known_classes)
+
+    tree = folders.list_tree(path, folders.IMAGE_SUFFIXES, finds_dicom=options.is_latest)
+    if not options.is_latest:
+        return collect(*_propose(tree, options, known_classes)[:2], options)
+    pictures, doubtful_masks = without_masks(tree.images, of_masks := Account())
+    tree = tree._replace(images=pictures)
+    proposal = _propose(tree, options, known_classes)
+    refuse_doubtful_masks(doubtful_masks, proposal)
+    examples, account, *_ = accepted(proposal, _label_files(tree), Finder(path, lambda: pictures, options), options)
+    account.left_out |= of_masks.left_out
+    return collect(examples, account, options)
 
 
-def _read_folder(root: Path, options: Options, known_classes: Sequence[str]) -> Collection:
+def _label_files(tree: Tree) -> list[Path]:
+    return [Path(tree.others[parts]) for parts in label_files.candidates(tree)]
+
+
+def _propose(tree: Tree, options: Options, known_classes: Sequence[str]) -> Proposal:
     """Takes the classes from the folders or from the label files among them, whichever the evidence favours."""
-    tree = folders.list_tree(root, folders.IMAGE_SUFFIXES)
     if not tree.images:
         others = f" It has {folders.name_kinds(folders.count_kinds(tree.others))}." if tree.others else ""
-        raise UserError(f"Found no images beneath {root}.{others} Give a folder of site/class/image, or a label file.")
+        raise UserError(
+            f"Found no images beneath {tree.root}.{others} Give a folder of site/class/image, or a label file."
+        )
     if "class" in options.layout:
-        if options.columns:
+        if any(options.columns.values()):
             raise UserError(
                 "--layout names the class folders, and --columns a label file's columns. Use one of the two."
             )
-        return _from_folders(tree, layout.as_named(tree.images, options.layout, options.lone_site), options)
+        return _from_folders(tree, layout.as_named(tree.images, options.layout, options.lone_site))
 
-    tables = label_files.with_labels(tree, options.columns)
-    if options.layout or options.columns:
+    found = label_files.tables_in(_label_files(tree), options.columns)
+    tables = [table for table in found if columns.has_labels(table, options.columns)]
+    if options.layout or (options.columns and (tables or any(options.columns.values()))):
         return _from_tables(tree, tables, options) if tables else _from_likeliest_file(tree, options)
 
     guess = layout.guess(tree.images, options)
     if guess.classes & set(map(names.folded, known_classes)):
-        return _from_folders(tree, guess, options)
+        return _from_folders(tree, guess)
     if guess.examples and not guess.doubt:
-        return _in_place_of_folders(tree, guess, tables, options) or _from_folders(tree, guess, options)
+        return _in_place_of_folders(tree, guess, tables, options) or _from_folders(tree, guess)._replace(
+            guessed_layout=_as_flag(tree, guess)
+        )
     if tables:
         return _from_tables(tree, tables, options)
     if options.targets & guess.sites:
-        return _from_folders(tree, guess, options)
+        return _from_folders(tree, guess)
     if guess.doubt:
         raise UserError(f"{layout.refusal(tree, guess.doubt)}{_name_unused_files(tree)}")
     return _from_likeliest_file(tree, options)
 
 
-def _from_tables(tree: Tree, tables: Sequence[LabelTable], options: Options) -> Collection:
-    reader = LabelFileReader(tables, Finder(tree.root, lambda: tree.images), options)
+def _from_tables(tree: Tree, tables: Sequence[LabelTable], options: Options) -> Proposal:
+    reader = LabelFileReader(tables, Finder(tree.root, lambda: tree.images, options), options)
     examples, account = reader.read(), reader.account
     used = {str(table.path) for table in tables}
     used |= {file for file in tree.others.values() if camera_traps.is_in_package(Path(file))}
     unused = {parts: file for parts, file in tree.others.items() if file not in used}
     count_unlisted(["/".join(parts) for parts in tree.images], examples, account)
     _count_others(tree._replace(others=unused), account)
-    return collect(examples, account, options)
+    return Proposal(examples, account, tables)
 
 
-def _from_folders(tree: Tree, found: FolderLayout, options: Options) -> Collection:
+def _from_folders(tree: Tree, found: FolderLayout) -> Proposal:
     if not found.examples:
         deepest = max(tree.images, key=len)
         raise UserError(
@@ -79,12 +98,12 @@ def _from_folders(tree: Tree, found: FolderLayout, options: Options) -> Collecti
     _count_others(tree, account)
     if unused := _name_unused_files(tree):
         account.notes.append(unused.strip())
-    return collect(found.examples, account, options)
+    return Proposal(found.examples, account)
 
 
 def _in_place_of_folders(
     tree: Tree, guess: FolderLayout, tables: Sequence[LabelTable], options: Options
-) -> Collection | None:
+) -> Proposal | None:
     """Returns what the label files give, if that beats a sound guess at the folders. Raises if they compete."""
     has_sites, flag = len(guess.sites) > 1, f"--layout={_as_flag(tree, guess)}"
     try:
@@ -97,13 +116,17 @@ def _in_place_of_folders(
             return None
         raise UserError(f"{error}\nOr take the folders as classes, with {flag}.") from None
 
-    listed_label = {example.file: example.label for example in listed.examples()}
+    listed_label = {example.file: example.label for example in listed.examples}
     in_both = [example for example in guess.examples if example.file in listed_label]
     by_folder = [example.label for example in in_both]
     by_file = [listed_label[example.file] for example in in_both]
-    if _are_same_classes(by_folder, by_file):
-        adds_groups = not has_sites and any(example.group for example in listed.examples())
-        return listed if len(listed.domains) > len(guess.sites) or adds_groups else None
+    if are_same_classes(by_folder, by_file):
+        adds_groups = not has_sites and any(example.group for example in listed.examples)
+        return (
+            listed
+            if len({names.folded(example.site) for example in listed.examples}) > len(guess.sites) or adds_groups
+            else None
+        )
     if not has_sites:
         return listed
     files = layout.few(table.path.name for table in tables)
@@ -115,12 +138,6 @@ def _in_place_of_folders(
     raise UserError(f"{cause} Choose one:{indented(map(printable, choices))}")
 
 
-def _are_same_classes(first: Sequence[str], second: Sequence[str]) -> bool:
-    """Tells whether each image's two labels mostly have one name, or go one to one, as names and their numbers do."""
-    agreeing = sum(names.folded(one) == names.folded(other) for one, other in zip(first, second, strict=True))
-    return 2 * agreeing >= len(first) or (names.determines(first, second) and names.determines(second, first))
-
-
 def _as_flag(tree: Tree, guess: FolderLayout) -> str:
     """Returns the `--layout` that asks for what was guessed."""
     example = guess.examples[0]
@@ -129,7 +146,7 @@ def _as_flag(tree: Tree, guess: FolderLayout) -> str:
     return "/".join(roles.pop(name, "_") for name in folder_names)
 
 
-def _from_likeliest_file(tree: Tree, options: Options) -> Collection:
+def _from_likeliest_file(tree: Tree, options: Options) -> Proposal:
     """Reads a folder in which no label file was recognised. Reading one by itself tells best what is wrong with it."""
     candidates = label_files.candidates(tree)
     cause = f"Found no class folders beneath {tree.root}, and no label file that can be read."
@@ -141,7 +158,7 @@ def _from_likeliest_file(tree: Tree, options: Options) -> Collection:
         raise UserError(f"{cause} Lay the images out as site/class/image, or list them in a file with path and label.")
     likeliest = min(candidates, key=lambda parts: (parts[-1].lower().endswith(".txt"), len(parts)))
     try:
-        return collect(*list_label_file(Path(tree.others[likeliest]), options), options)
+        return Proposal(*list_label_file(Path(tree.others[likeliest]), options))
     except UserError as error:
         raise UserError(f"{cause}\n{error}") from None
 
