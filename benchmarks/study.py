@@ -14,6 +14,7 @@ from benchmarks.study_files import write_study
 from con2em_jax.base.errors import UserError
 from con2em_jax.base.text import counted
 from con2em_jax.config.defaults import CODE_SETTINGS
+from con2em_jax.config.user_photos import USER_DATA
 from con2em_jax.reports.discovery import FolderContents, find_runs
 from con2em_jax.reports.folders import read_folder
 from con2em_jax.reports.runs import Location, Run, make_run
@@ -55,6 +56,8 @@ def without_paths(recorded: RecordedRun) -> RecordedRun:
     def cleaned(settings: dict | None) -> dict | None:
         if settings is None:
             return None
+        if settings.get("data.root") and settings.get("data.name", "folder") in USER_DATA:
+            settings = settings | {"data.title": settings.get("data.title") or Path(settings["data.root"]).stem}
         settings = settings | {key: "" for key in FOLDERS if key in settings}
         for key in (*CODE_SETTINGS, "model.weights"):
             if settings.get(key, "").startswith(("/", "~")):

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from con2em_jax.con2em.loss import Con2EM
     from con2em_jax.config.defaults import default_config
     from con2em_jax.config.setting import Setting
+    from con2em_jax.evaluation.adapters.contract import Adapter, Trained
     from con2em_jax.evaluation.evaluate import evaluate
     from con2em_jax.inference.export import export
     from con2em_jax.inference.model import Model
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = [
+    "Adapter",
     "Bank",
     "Batch",
     "Con2EM",
@@ -35,6 +37,7 @@ __all__ = [
     "Query",
     "Rule",
     "Setting",
+    "Trained",
     "UserError",
     "adapt",
     "default_config",
@@ -52,6 +55,7 @@ __all__ = [
 
 # Imported on first use, so that `con2em --help` need not wait for JAX, nor the loss for tfds.
 _HOMES = {
+    "Adapter": "evaluation.adapters.contract",
     "Bank": "con2em.bank",
     "Batch": "methods.contract",
     "Con2EM": "con2em.loss",
@@ -62,6 +66,7 @@ _HOMES = {
     "Query": "methods.contract",
     "Rule": "methods.contract",
     "Setting": "config.setting",
+    "Trained": "evaluation.adapters.contract",
     "adapt": "sites.adapt",
     "default_config": "config.defaults",
     "default_sweep": "sweeps.definition",

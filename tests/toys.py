@@ -23,6 +23,7 @@ from con2em_jax.runtime.devices import Devices
 from con2em_jax.storage import records
 from con2em_jax.storage.checkpoints import PREDICTOR, TRAINING, Checkpoints
 from con2em_jax.storage.identity import FORMAT
+from con2em_jax.storage.metrics import CALIBRATION
 from tests import forking, tiny_encoder
 
 REPOSITORY = Path(__file__).parents[1]
@@ -219,4 +220,16 @@ def assert_similar_run(first, second):
     """Up to float32 rounding, which Adam magnifies in single weights, though not in the losses or the bank."""
     np.testing.assert_allclose(*([line["loss"] for line in records.read(run)] for run in (first, second)), rtol=1e-3)
     assert_close(*(arrays(run)[TRAINING]["method"] for run in (first, second)), 1e-3)
-    assert (first / "summary.json").read_text() == (second / "summary.json").read_text()
+    assert_same_scores(*(json.loads((run / "summary.json").read_text()) for run in (first, second)), 1e-3)
+
+
+def assert_same_scores(first, second, tolerance=1e-5):
+    """All that is counted is equal. The calibration error and the log loss are sums of floats, which round."""
+    assert first.keys() == second.keys()
+    for key, value in first.items():
+        if key.endswith(CALIBRATION):
+            assert_close(value, second[key], tolerance)
+        elif isinstance(value, dict):
+            assert_same_scores(value, second[key], tolerance)
+        else:
+            assert value == second[key], key

@@ -32,7 +32,10 @@ def combine(options: argparse.Namespace, overrides: Mapping[str, str]) -> None:
     hardware.configure_process()
     folder = files.local(options.folder)
     account = combining.combine(folder, ways, given)
-    if set(account["combinations"].values()) == {"too few runs"}:
+    states = set(account["combinations"].values())
+    if states - {"too few runs"} == {"needs your code"}:
+        raise UserError(f"Nothing could be combined: the runs {combining.REASONS['code']}.")
+    if states == {"too few runs"}:
         raise UserError(_TOO_FEW + indented(_omissions(account)))
     print(json.dumps(account, indent=2) if options.json else "\n".join([_table(account), *_omissions(account)]))
     console.note(f"For the tables and figures: con2em report {shlex.quote(os.path.relpath(folder))}")

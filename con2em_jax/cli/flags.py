@@ -53,6 +53,7 @@ def _parser(arguments: list[str]) -> argparse.ArgumentParser:
         _add_combine,
         _add_report,
         _add_check_method,
+        _add_domainbed,
     ):
         add(commands)
     if arguments and not arguments[0].startswith("-") and arguments[0] not in commands.choices:
@@ -163,12 +164,13 @@ def _add_eval(commands: Any) -> None:
         "eval",
         help="restore a checkpoint, and report accuracy by domain and class",
         epilog="If the data has moved, add --config.data.root=FOLDER or --config.data.cache_dir=FOLDER."
-        " If memory is short, add --config.train.microbatch=N.",
+        " If memory is short, add --config.train.microbatch=N. Change an adapter with --config.adapt.KEY=VALUE.",
     )
     evaluate.set_defaults(handler=("runs", "eval"))
     evaluate.add_argument("--workdir", required=True, help="the run")
     evaluate.add_argument("--step", type=int, help="the checkpoint (default: the selected one)")
     evaluate.add_argument("--data", metavar="FOLDER_OR_MANIFEST", help="score a new labelled site instead")
+    evaluate.add_argument("--adapt", metavar="NAME", help="adapt to each domain's pictures, by t3a, tent or a file")
     _add_data_flags(evaluate)
     evaluate.add_argument("--json", action="store_true", help="print JSON")
 
@@ -232,6 +234,8 @@ def _add_sweep(commands: Any) -> None:
     keys.add_argument("--datasets", metavar="NAME,...")
     keys.add_argument("--methods", metavar="NAME,...")
     keys.add_argument("--targets", action="append", metavar="NAME", help="may be repeated; A,B holds out both at once")
+    keys.add_argument("--sources", action="append", metavar="NAME", help="train on it alone; each takes all in turn")
+    keys.add_argument("--adapters", metavar="NAME,...", help="adapt each run at test time too: t3a, tent or a file")
     keys.add_argument("--trials", type=int, metavar="N")
     keys.add_argument("--seeds", type=int, metavar="N", help="in each trial, all on its split")
     keys.add_argument("--draws", type=int, metavar="N", help="1 runs only the defaults")
@@ -284,6 +288,35 @@ def _add_check_method(commands: Any) -> None:
     )
     check.set_defaults(handler=("methods", "check"))
     check.add_argument("method", metavar="FILE_OR_NAME", help="a file that defines METHOD, or one of ours")
+
+
+def _add_domainbed(commands: Any) -> None:
+    train = commands.add_parser(
+        "domainbed",
+        help="train with the flags and the defaults of DomainBed's train script",
+        epilog="It prints the `con2em train` that it stands for. --config.KEY=VALUE changes any setting of that.",
+    )
+    train.set_defaults(handler=("domainbed", "domainbed"))
+    train.add_argument("--data_dir", help="DomainBed's data folder (default: where `con2em data get` puts benchmarks)")
+    train.add_argument("--dataset", default="RotatedMNIST", help="its name there, such as PACS")
+    train.add_argument("--algorithm", default="ERM", help="its name there, one of ours such as Con2EM, or a file")
+    train.add_argument("--hparams", metavar="JSON", help="hyperparameters, by DomainBed's names")
+    train.add_argument(
+        "--hparams_seed", type=int, default=0, metavar="N", help="a draw of its search; 0 is the defaults"
+    )
+    train.add_argument("--trial_seed", type=int, default=0, metavar="N", help="seeds the split and the search")
+    train.add_argument("--seed", type=int, default=0, metavar="N", help="seeds all else")
+    train.add_argument("--steps", type=int, metavar="N", help="default: 5001")
+    train.add_argument("--checkpoint_freq", type=int, metavar="N", help="the steps between evaluations")
+    train.add_argument("--test_envs", type=int, nargs="+", default=[0], metavar="I", help="the targets, by number")
+    train.add_argument("--output_dir", default="train_output", help="where the run is kept")
+    train.add_argument("--holdout_fraction", type=float, default=0.2, metavar="SHARE", help="of each domain")
+    train.add_argument("--skip_model_save", action="store_true", help="drop the weights once the run has ended")
+    train.add_argument("--dry_run", action="store_true", help="only print the command that it stands for")
+    # These are known so that they can be refused by name.
+    train.add_argument("--task", default="domain_generalization", help=argparse.SUPPRESS)
+    train.add_argument("--uda_holdout_fraction", type=float, default=0, help=argparse.SUPPRESS)
+    train.add_argument("--save_model_every_checkpoint", action="store_true", help=argparse.SUPPRESS)
 
 
 class _Command(argparse.ArgumentParser):

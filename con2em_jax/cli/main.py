@@ -68,9 +68,13 @@ def _named_handler(options: argparse.Namespace, overrides: dict[str, str]) -> No
 def _status_of(arguments: list[str], handler: Handler) -> str | int | None:
     try:
         options, overrides = flags.parse(arguments)
-        console.quieten_libraries()
-        gc.set_threshold(100_000)  # imports and tracing make millions of objects that live on, so collect less often
-        handler(options, overrides)
     except SystemExit as request:  # as after --help
         return request.code
+    console.quieten_libraries()
+    gc.set_threshold(100_000)  # imports and tracing make millions of objects that live on, so collect less often
+    try:
+        handler(options, overrides)
+    except SystemExit as request:  # none of our code raises it, and its status might pass for success
+        caller = traceback.extract_tb(request.__traceback__)[-1]
+        raise UserError(f"{caller.filename}, line {caller.lineno}: sys.exit ended the command. Remove it.") from None
     return 0

@@ -52,9 +52,12 @@ def eval(options: argparse.Namespace, overrides: Mapping[str, str]) -> None:
     from con2em_jax.runtime import hardware
 
     hardware.configure_process()
+    of_adapter = {key.removeprefix("adapt."): text for key, text in overrides.items() if key.startswith("adapt.")}
+    overrides = {key: text for key, text in overrides.items() if not key.startswith("adapt.")}
     if unknown := sorted(overrides.keys() - EVAL_SETTINGS):
         raise unknown_name("setting for eval", unknown[0], EVAL_SETTINGS)
     settings = {EVAL_SETTINGS[key]: SETTINGS[key].parse(key, text) for key, text in overrides.items()}
+    settings |= {"adapt": options.adapt, "adapt_settings": of_adapter}
     hardware.announce_devices()
     _show(evaluate(options.workdir, options.step, data=options.data, **settings), options.json)
 

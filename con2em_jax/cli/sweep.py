@@ -22,7 +22,7 @@ from con2em_jax.sweeps.outcomes import ENDED, STATES
 from con2em_jax.sweeps.slurm import Request, Slurm
 from con2em_jax.sweeps.sweep import Runner, Sweep
 
-_BLOCK_FLAGS = ("datasets", "methods", "targets", "trials", "seeds", "draws", "protocol", "keep")
+_BLOCK_FLAGS = ("datasets", "methods", "targets", "sources", "adapters", "trials", "seeds", "draws", "protocol", "keep")
 _MOST_PROBLEMS = 20
 
 

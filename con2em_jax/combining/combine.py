@@ -17,7 +17,7 @@ from con2em_jax.runtime import console, locks
 from con2em_jax.storage import combinations
 from con2em_jax.storage.combinations import MemberCheckpoint
 
-STATES = ("made", "found", "outdated", "too few runs")
+STATES = ("made", "found", "outdated", "too few runs", "needs your code")
 REASONS = {
     "unfinished": "are unfinished. Combine again when the sweep has ended",
     "diverged": "diverged",
@@ -72,7 +72,7 @@ def _bring_up_to_date(
     needed = _needed_code(members[0])
     if not given.keys() >= needed:
         left_out["code"] |= {member.checkpoint.run for member in members}
-        return "outdated" if earlier else "too few runs"
+        return "outdated" if earlier else "needs your code"
     settings = {key: value for key, value in given.items() if key in needed or key not in MODEL_CODE_SETTINGS}
     console.note(text.printable(f"{name}: {make_combination(members, way, settings, path)}"))
     return "made"

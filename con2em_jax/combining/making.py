@@ -16,7 +16,8 @@ import numpy as np
 from con2em_jax.base.errors import UserError
 from con2em_jax.combining.members import MemberRun
 from con2em_jax.evaluation import summary
-from con2em_jax.evaluation.evaluate import score_parts, training_task
+from con2em_jax.evaluation.evaluate import training_task
+from con2em_jax.evaluation.scores import score_parts
 from con2em_jax.inference.predictor import MEMBERS
 from con2em_jax.inference.restore import open_model
 from con2em_jax.inference.stored import save_model

@@ -16,9 +16,11 @@ SETTINGS = {
     "label": Setting(""),
     "draw": Setting(0, at_least(0)),
     "data.name": Setting("folder"),
+    "data.title": Setting(""),
     "data.root": Setting(""),
     "data.cache_dir": Setting(""),
     "data.test_domains": Setting(""),
+    "data.train_domains": Setting(""),
     "data.group_pattern": Setting(""),
     "data.layout": Setting(""),
     "data.columns": Setting(""),
@@ -44,6 +46,7 @@ SETTINGS = {
     "model.description": Setting(""),
     "model.head": Setting("random", choices=("random", "names", "probe")),
     "model.prompt": Setting("an image of a {}."),
+    "model.teacher": Setting("google/siglip-base-patch16-224"),
     "model.dtype": Setting("float32", choices=("float32", "bfloat16", "int8")),
     "model.dropout": Setting(0.0, FRACTION),
     "model.frozen": Setting(False),
@@ -95,6 +98,7 @@ HOST_SETTINGS = {"data.root", "data.corrections", "data.cache_dir", "data.worker
 # These don't change what a run learns.
 FREE_SETTINGS = HOST_SETTINGS | {
     "draw",
+    "data.title",
     "train.microbatch",
     "train.deterministic",
     "train.log_every",

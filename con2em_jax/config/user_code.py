@@ -48,12 +48,12 @@ def blaming(path: Path) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         where = f"{frame.filename}, line {frame.lineno}" if (frame := last_line(error, path)) else path
         raise UserError(f"{where}: {type(error).__name__}: {error}") from error
 
 
-def last_line(error: Exception, path: Path) -> traceback.FrameSummary | None:
+def last_line(error: BaseException, path: Path) -> traceback.FrameSummary | None:
     """Returns the innermost frame of the error that lies in `path` or a neighbour."""
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         is_neighbour = frame.f_globals.get("__name__", "").startswith(neighbours.PACKAGE)

@@ -30,8 +30,8 @@ def check_data_settings(data: ConfigDict) -> None:
     if data.name == "digits" and data.root:
         raise UserError("The digits are built in and take no data.root. For your own images use --config=folder.")
     if official_metric(data.name):
-        fixed = {"test_domains": OOD_TEST, "holdout": SETTINGS["data.holdout"].default, "group_pattern": ""}
-        for key, value in fixed.items():
+        fixed = {key: SETTINGS[f"data.{key}"].default for key in ("train_domains", "holdout", "group_pattern")}
+        for key, value in ({"test_domains": OOD_TEST} | fixed).items():
             if data[key] != value:
                 raise UserError(f"{DATASETS[data.name]} has an official split. Leave data.{key} at {value!r}.")
     try:

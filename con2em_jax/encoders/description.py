@@ -97,7 +97,7 @@ class Encoder:
         if not self.is_layered:
             return self.module.apply(variables, images)
         if not self.stage_widths:
-            return _unit(widen(self.module.apply(variables, images)))
+            return unit(widen(self.module.apply(variables, images)))
         maps = []
 
         def keep(stage: int, x: jax.Array) -> jax.Array:
@@ -106,7 +106,7 @@ class Encoder:
 
         last = widen(self.module.apply(variables, images, after_stage=keep))
         middle = _pooled(widen(maps[max(len(maps) - 2, 0)]))
-        return jnp.concatenate([_unit(last), _unit(middle)], axis=1)
+        return jnp.concatenate([unit(last), unit(middle)], axis=1)
 
     def blank_image(self, extra_channels: int = 0) -> np.ndarray:
         """Makes an input [1, H, W, C] of zeros, to initialise or trace the module with."""
@@ -191,11 +191,12 @@ def for_transformers(
 
 def _pooled(x: jax.Array) -> jax.Array:
     """Pools [n, H, W, C] to [n, C]. Places are standardised first, since a transformer has a few of outsize length."""
-    x = _unit(x - x.mean(axis=3, keepdims=True))
+    x = unit(x - x.mean(axis=3, keepdims=True))
     from_centre = [(np.arange(side) + 0.5) / side - 0.5 for side in x.shape[1:3]]
     down, across = (np.exp(-0.5 * (distance / _SPREAD) ** 2) for distance in from_centre)
     return jnp.sum(x * np.outer(down, across)[..., None].astype(x.dtype), axis=(1, 2))
 
 
-def _unit(x: jax.Array) -> jax.Array:
+def unit(x: jax.Array) -> jax.Array:
+    """Scales each vector of x [..., F] to length 1. A vector of zeros stays as it is."""
     return x / jnp.sqrt(jnp.maximum(jnp.sum(x * x, axis=-1, keepdims=True), 1e-24))

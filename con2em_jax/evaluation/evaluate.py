@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +19,18 @@ from con2em_jax.data.pipeline.dataset import Place
 from con2em_jax.data.pipeline.familiar import check_some_are_fresh, repeats_of_training
 from con2em_jax.data.pipeline.groups import group_by_pattern
 from con2em_jax.data.pipeline.prepare import Cache
-from con2em_jax.data.pipeline.splits import Part, Splits, in_groups_of_training, unsplit, without_seen
+from con2em_jax.data.pipeline.splits import Splits, in_groups_of_training, unsplit, without_seen
 from con2em_jax.data.sources.locate import find_sites
 from con2em_jax.data.sources.options import Options, parse_columns, parse_layout
 from con2em_jax.data.sources.plain_table import as_path
 from con2em_jax.data.task import Task
 from con2em_jax.evaluation import summary
-from con2em_jax.evaluation.scores import Score, Scorer
-from con2em_jax.features.datasets import Features, dataset_features
+from con2em_jax.evaluation.adapters import find_adapter
+from con2em_jax.evaluation.adapters.stream import Stream, settings_of
+from con2em_jax.evaluation.scores import score_parts
 from con2em_jax.inference.model import Model
 from con2em_jax.inference.restore import open_model, origin_of
 from con2em_jax.runtime import console
-from con2em_jax.runtime.memory import explain_exhaustion
 from con2em_jax.runtime.threads import count_workers
 from con2em_jax.storage import models, records, workdir_upgrades
 from con2em_jax.storage.layout import SUMMARY
@@ -50,6 +50,8 @@ def evaluate(
     layout: str = "",
     columns: str = "",
     given_split: bool = False,
+    adapt: PathLike | None = None,
+    adapt_settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Scores a model afresh. Returns the keys of `summary.json`, with the `step` scored and figures `by_domain`.
 
@@ -67,14 +69,23 @@ def evaluate(
       layout: the folder levels of `data`, as the setting `data.layout` names them.
       columns: the columns of its label file, as `data.columns` names them.
       given_split: score only the images that `data` itself sets aside for testing.
+      adapt: an adapter or its file, which adapts a run's model to each domain while it is scored.
+      adapt_settings: the adapter's, where they are not its defaults.
     """
+    if adapt_settings and not adapt:
+        raise UserError("The settings adapt.* are an adapter's. Name it with --adapt.")
+    adapter = find_adapter(str(adapt)) if adapt else None
+    adapt_settings = settings_of(adapter, adapt_settings or {}) if adapter else {}
     given_split = SETTINGS["data.given_split"].check("data.given_split", given_split)
     options = Options(layout=parse_layout(layout), columns=parse_columns(columns), given_split=given_split)
     if options.are_given and data is None:
         raise UserError("--layout, --columns and data.given_split describe new images here. Name those with --data.")
     folder = local(workdir)
-    if data is None and (origin := origin_of(folder)).command not in ("train", "combine"):
-        return _scores_of_fit(folder, origin)
+    if (origin := origin_of(folder)).command not in ("train", "combine"):
+        if adapter:
+            raise UserError("--adapt acts on a run of `con2em train`. To carry a fit to a site, use `con2em adapt`.")
+        if data is None:
+            return _scores_of_fit(folder, origin)
     settings: dict[str, Any] = {}
     if microbatch is not None:
         settings["train.microbatch"] = SETTINGS["train.microbatch"].check("train.microbatch", microbatch)
@@ -88,42 +99,25 @@ def evaluate(
         with tempfile.TemporaryDirectory() as scratch:
             splits = _new_sites(model, origin, as_path(data, Path(scratch)), options)
     parts = splits.validation + splits.test
-    scores = score_parts(model, splits, parts, count_workers(origin.config.data.workers))
+    workers = count_workers(origin.config.data.workers)
+    if adapter:
+        scores = Stream(str(adapt), model, splits, workers).scores(parts, adapt_settings)
+    else:
+        scores = score_parts(model, splits, parts, workers)
 
     history = records.read(folder)  # which only a run has
     recorded = next((record for record in history if record["step"] == model.step), origin.record)
     selected_step = records.select(history)["step"] if history else model.step
     steps = origin.config.train.steps if history else model.step
     result = summary.summarise(splits, steps, selected_step, {**recorded, **summary.figures(splits, parts, scores)})
+    if adapter:
+        result["adapter"] = {"title": adapter.title, "settings": adapt_settings}
     roles = ["validation"] * len(splits.validation) + ["test"] * len(splits.test)
     by_domain = {
         splits.dataset.domains[part.domain]: summary.describe(score, role, splits.classes)
         for part, score, role in zip(parts, scores, roles, strict=True)
     }
     return result | workdir_upgrades.read_estimate(folder, steps) | {"step": model.step, "by_domain": by_domain}
-
-
-def score_parts(
-    model: Model,
-    splits: Splits,
-    parts: Sequence[Part],
-    workers: int,
-    features: Features | None = None,
-    all_features: bool = False,
-) -> list[Score]:
-    """Returns the model's score on each part.
-
-    Args:
-      features: those of a frozen encoder, if the caller has them at hand.
-      all_features: whether a score's `sample` holds the features of all the part's images.
-    """
-    network = model.network
-    if features is None and network.extractor:
-        features = dataset_features(network.extractor, splits.dataset, workers)
-    predictor = network.predictor(network.microbatch)
-    scorer = Scorer(predictor, splits, workers, features or (), calibrate=model.calibrate, all_features=all_features)
-    with explain_exhaustion(predictor.batch_size // predictor.devices.count):
-        return scorer(network.on_devices, parts)
 
 
 def training_task(origin: Origin, moved_to: PathLike | None = None) -> Task:

@@ -13,10 +13,14 @@ import numpy as np
 from con2em_jax.data.pipeline.batches import Pictures, evaluation_batch, read_ahead
 from con2em_jax.data.pipeline.groups import is_named
 from con2em_jax.data.pipeline.splits import Part, Splits
+from con2em_jax.features.datasets import Features, dataset_features
+from con2em_jax.inference.model import Model
 from con2em_jax.inference.predictor import PADDING, Predictor, Queries, Variables
 from con2em_jax.runtime import console
+from con2em_jax.runtime.memory import explain_exhaustion
 
 SAMPLE = 500  # about this many images' features are kept, over all domains
+_BINS = 15  # of confidence, for the calibration error
 _NONE = np.empty((0, 0))
 
 
@@ -36,6 +40,7 @@ class Score(NamedTuple):
     logits: np.ndarray = _NONE  # [n, K]
     sample: np.ndarray = _NONE  # the features of the part's first images, which lie in random order
     groups: tuple[Group, ...] = ()  # images without one are in none
+    calibration_error: float | None = None
 
     @property
     def images(self) -> int:
@@ -151,6 +156,29 @@ class Scorer:
         yield jax.device_get(running.pop())
 
 
+def score_parts(
+    model: Model,
+    splits: Splits,
+    parts: Sequence[Part],
+    workers: int,
+    features: Features | None = None,
+    all_features: bool = False,
+) -> list[Score]:
+    """Returns the model's score on each part.
+
+    Args:
+      features: those of a frozen encoder, if the caller has them at hand.
+      all_features: whether a score's `sample` holds the features of all the part's images.
+    """
+    network = model.network
+    if features is None and network.extractor:
+        features = dataset_features(network.extractor, splits.dataset, workers)
+    predictor = network.predictor(network.microbatch)
+    scorer = Scorer(predictor, splits, workers, features or (), calibrate=model.calibrate, all_features=all_features)
+    with explain_exhaustion(predictor.batch_size // predictor.devices.count):
+        return scorer(network.on_devices, parts)
+
+
 def score(
     logits: np.ndarray, labels: np.ndarray, num_classes: int, sample: np.ndarray = _NONE, groups: Sequence[str] = ()
 ) -> Score:
@@ -163,4 +191,17 @@ def score(
     images = Counter(groups)
     correct = Counter(itertools.compress(groups, logits.argmax(axis=1) == labels))
     by_group = tuple(Group(name, images[name], correct[name]) for name in sorted(images) if is_named(name))
-    return Score(confusion, float(losses.sum(dtype=float) / max(known.sum(), 1)), logits, sample, by_group)
+    loss = float(losses.sum(dtype=float) / max(known.sum(), 1))
+    return Score(confusion, loss, logits, sample, by_group, calibration_error(logits, labels))
+
+
+def calibration_error(logits: np.ndarray, labels: np.ndarray) -> float:
+    """Computes the expected calibration error Σ_b (n_b/n)·|accuracy_b − confidence_b|, over equal bins of confidence.
+
+    Guo, Pleiss, Sun and Weinberger, arXiv 1706.04599.
+    """
+    with np.errstate(invalid="ignore"):
+        confidence = np.nan_to_num(np.exp(logits.max(axis=1) - np.logaddexp.reduce(logits, axis=1, dtype=float)))
+    bins = np.digitize(confidence, np.linspace(0, 1, _BINS + 1)[1:-1], right=True)
+    gaps = np.bincount(bins, weights=(logits.argmax(axis=1) == labels) - confidence)
+    return float(np.abs(gaps).sum() / max(len(labels), 1))

@@ -6,7 +6,7 @@ from typing import Any
 from con2em_jax.base.text import printable, table
 from con2em_jax.data.pipeline.splits import Part, Splits
 from con2em_jax.evaluation.scores import Score
-from con2em_jax.storage.metrics import FIGURES, WORST
+from con2em_jax.storage.metrics import CALIBRATION, FIGURES, WORST
 
 METRICS = ("accuracy", "balanced_accuracy", "macro_f1")  # the figures that every record and every summary has
 TITLES = {name: figure.title for name, figure in FIGURES.items()} | {"majority_baseline": "majority baseline"}
@@ -69,6 +69,7 @@ def describe(score: Score, role: str, classes: Sequence[str]) -> dict[str, Any]:
         if images or predicted
     }
     overall = {metric: getattr(score, metric) for metric in _OF_DOMAIN}
+    overall |= {name: getattr(score, FIGURES[name].of_domain) for name in CALIBRATION}
     by_group = {name: {"images": images, "correct": correct} for name, images, correct in score.groups}
     return {"role": role, "images": score.images, **overall, "by_class": by_class, "by_group": by_group}
 
@@ -81,6 +82,9 @@ def format_summary(summary: Mapping[str, Any]) -> str:
     lines = [f"Step {step}, selected on {where}" if step == selected else f"Step {step}, not selected"]
     if not summary["steps"]:
         lines = ["The head was solved, not trained"]
+    if adapter := summary.get("adapter"):
+        settings = ", ".join(f"{key}={value}" for key, value in adapter["settings"].items())
+        lines.append(f"Adapted by {adapter['title']} to each domain's unlabelled pictures, with {settings}")
     if summary["val_accuracy"] is not None:
         lines.append(f"Validation accuracy: {summary['val_accuracy']:.1%}")
     for name, accuracy in summary["test_accuracy"].items():
@@ -107,6 +111,10 @@ def _percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.1%}"
 
 
+def _nats(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"
+
+
 def _table(by_domain: Mapping[str, Any], learned: Sequence[str]) -> str:
     """Lays out a column for each domain: its metrics, then each class's recall and precision."""
     domains = by_domain.values()
@@ -115,10 +123,10 @@ def _table(by_domain: Mapping[str, Any], learned: Sequence[str]) -> str:
         ["", *(domain["role"] for domain in domains)],
         ["images", *(str(domain["images"]) for domain in domains)],
     ]
-    for metric in _OF_DOMAIN:
+    for metric in (*_OF_DOMAIN, *CALIBRATION):
         values = [domain.get(metric) for domain in domains]
         if any(value is not None for value in values):
-            rows.append([TITLES[metric], *map(_percent, values)])
+            rows.append([TITLES[metric], *map(_nats if metric == "log_loss" else _percent, values)])
     if any(worst_groups := [_worst_group(domain.get("by_group", {})) for domain in domains]):
         rows.append(["worst group", *worst_groups])
 

@@ -23,7 +23,7 @@ REST_OF_DOMAINBED = (
     *("condcad", "transfer", "causirl_coral", "causirl_mmd", "adrmx", "urm"),
 )
 TRAINED = (*IN_THE_PAPER, *REST_OF_DOMAINBED, "con2em_plus", "miro", "erm_plus_plus")
-METHODS = (*TRAINED, "zero_shot")
+METHODS = (*TRAINED, "swad", "jtt", "vl2v_adip", "zero_shot")
 
 
 def find_method(name: str) -> Method:

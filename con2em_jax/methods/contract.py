@@ -21,7 +21,8 @@ ByDataset = Mapping[str | tuple[str, ...], Mapping[str, T]]  # data set names, t
 # The protocol has one set of settings for photos, and one for the MNIST network.
 PHOTOS = (
     *("vlcs", "pacs", "office_home", "terra_incognita", "domain_net"),
-    *("camelyon17", "fmow", "iwildcam", "folder", "site"),
+    *("camelyon17", "fmow", "iwildcam", "folder", "site", "sviro"),
+    *(f"spawrious_{kind}_{level}" for kind in ("o2o", "m2m") for level in ("easy", "medium", "hard")),
 )
 DIGITS = ("colored_mnist", "rotated_mnist", "digits")
 
@@ -32,14 +33,17 @@ class Batch(NamedTuple):
     images: jax.Array  # [N, b, H, W, C]
     labels: jax.Array  # [N, B]
     step: jax.Array  # the updates made so far
+    ids: Any = None  # [N, B], each example's number below `Parts.num_examples`, with `Method(needs_ids=True)`
 
     def domain(self, which: jax.Array | int) -> "Batch":
         """Returns the batch of one domain, with N = 1."""
-        return self._replace(images=self.images[which][None], labels=self.labels[which][None])
+        images, labels, ids = jax.tree.map(lambda x: x[which][None], (self.images, self.labels, self.ids))
+        return Batch(images, labels, self.step, ids)
 
     def take(self, places: jax.Array) -> "Batch":
         """Returns the batch of these places [B′] of every domain."""
-        return self._replace(images=self.share(self.whole(self.images)[:, places]), labels=self.labels[:, places])
+        images, labels, ids = jax.tree.map(lambda x: x[:, places], (self.whole(self.images), self.labels, self.ids))
+        return Batch(self.share(images), labels, self.step, ids)
 
     def whole(self, values: jax.Array) -> jax.Array:
         """Gathers values of this device's images [N, b, ...] into those of the whole batch [N, B, ...]."""
@@ -92,10 +96,12 @@ class Method:
       shapes_features: whether it has nothing to do with a frozen encoder, which gets a warning.
       microbatches: whether it can work with `train.microbatch`.
       needs_images: whether it can't work with `model.frozen`, where a batch's "images" are features [N, b, F]. The
-        next three imply that.
+        next four imply that.
       needs_stages: whether it passes the encoder `after_stage`, or calls `Parts.read_maps`.
       views: how many augmentations of each image it finds in `Parts.views`.
       extra_channels: how many channels it appends to the encoder's input.
+      needs_teacher: whether it needs `Parts.teacher`, which `model.teacher` names.
+      needs_ids: whether it needs `Batch.ids` and `Parts.num_examples`. Its step is then compiled for each data set.
       keeps_pretrained: whether it needs `Parts.pretrained`.
       needs_names: whether it needs `model.head=names`.
       predict: `(params, query) → logits [n, K]`, if those are not the head's on the features.
@@ -118,6 +124,8 @@ class Method:
     needs_stages: bool = False
     views: int = 1
     extra_channels: int = 0
+    needs_teacher: bool = False
+    needs_ids: bool = False
     keeps_pretrained: bool = False
     needs_names: bool = False
     predict: Callable[[Params, Query], jax.Array] | None = None

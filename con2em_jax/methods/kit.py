@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from con2em_jax.con2em.beta import draw_beta
 from con2em_jax.config.setting import FRACTION, Range, Search, above, at_least, between
 from con2em_jax.encoders.affine import affine, fan_in_uniform, init_affine
+from con2em_jax.encoders.description import unit
 from con2em_jax.encoders.ops import native_conv
 from con2em_jax.encoders.precision import widen
 from con2em_jax.methods import find_method
@@ -32,6 +33,7 @@ __all__ = [
     "cross_entropy",
     "domain_gradients",
     "draw_beta",
+    "entropy",
     "fan_in_uniform",
     "find_method",
     "gaussians",
@@ -44,8 +46,14 @@ __all__ = [
     "squared_distances",
     "squared_slope",
     "take_turns",
+    "unit",
     "widen",
 ]
+
+
+def entropy(logits: jax.Array) -> jax.Array:
+    """Computes the entropy of each softmax: [..., K] → [...]."""
+    return -(jax.nn.softmax(logits) * jax.nn.log_softmax(logits)).sum(axis=-1)
 
 
 def init_mlp(key: jax.Array, widths: Sequence[int]) -> Params:

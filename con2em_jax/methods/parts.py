@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from con2em_jax.base.errors import UserError
 from con2em_jax.encoders.affine import affine
 from con2em_jax.methods.contract import Batch, Learned, Metrics, Params, Rule
 from con2em_jax.methods.optimizer import Optimizer
@@ -18,6 +19,28 @@ from con2em_jax.runtime import devices
 def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     """Returns the loss ℓ of each example: [..., K] and [...] → [...]."""
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """A second, frozen encoder with T features.
+
+    Attributes:
+      features: `batch →` its features [N, B, T] of the batch's images, which it resizes and standardises its own way.
+    """
+
+    num_features: int
+    features: Callable[[Batch], jax.Array]
+    _names: jax.Array | None
+
+    @property
+    def names(self) -> jax.Array:
+        """The embedding of each class's name in `model.prompt`, [K, T]. Its length is the teacher's logit scale."""
+        if self._names is None:
+            raise UserError(
+                "This method needs a teacher with a text tower. Set model.teacher to a whole CLIP or SigLIP."
+            )
+        return self._names
 
 
 @dataclass(frozen=True)
@@ -37,6 +60,8 @@ class Parts:
       stem_width: those of its stem, or 0 unless it shows that too.
       pretrained: the encoder's and the head's parameters before any update, with `Method(keeps_pretrained=True)`.
       views: the step's batch, once for each of `Method(views=)`, augmented anew. The first is the one handed over.
+      teacher: a `Teacher`, with `Method(needs_teacher=True)`.
+      num_examples: the training examples of all source domains, with `Method(needs_ids=True)`.
     """
 
     num_domains: int
@@ -54,6 +79,8 @@ class Parts:
     stem_width: int = 0
     pretrained: Params | None = None
     views: tuple[Batch, ...] = ()
+    teacher: Any = None
+    num_examples: int = 0
     _read_maps: Any = None
 
     @property

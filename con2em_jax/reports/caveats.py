@@ -12,7 +12,7 @@ from con2em_jax.reports.runs import Run
 from con2em_jax.reports.selection import TRAINING_DOMAIN
 from con2em_jax.reports.tables import Curve, ResultsRow, ResultsTable
 
-MARKS = {"data": "¶", "conditions": "!", "budget": "†", "code": "‡", "targets": "§"}
+MARKS = {"data": "¶", "conditions": "!", "budget": "†", "code": "‡", "targets": "§", "adapted": "*"}
 _MOST_NAMED = 5
 
 
@@ -33,7 +33,7 @@ class Caveats(tuple[Caveat, ...]):
         shown = {row.name for row in table.rows}
         runs = [run for run in table.runs if run.state == "done" and run.row in shown]
         found = [*_data(table, runs), *_conditions(table, runs), *_budgets(table), *_code(runs), *_targets(table)]
-        return cls(found)
+        return cls([*found, *_adapted(runs)])
 
     def on_rows(self, *rows: str) -> "Caveats":
         """Keeps those that flag any of these rows."""
@@ -153,6 +153,12 @@ def _targets(table: ResultsTable) -> Iterator[Caveat]:
     kind = "domains" if table.num_targets == 1 else "sources" if table.has_one_source else "sets of targets"
     share = f"{len(table.columns)} of the {possible:,} {kind}"
     yield Caveat("targets", f"The average on {table.dataset} covers {share}. It lacks {missing}.", [])
+
+
+def _adapted(runs: list[Run]) -> Iterator[Caveat]:
+    if rows := _rows(run for run in runs if run.adapter or run.predicts_in_batches):
+        words = f"{some(rows)} saw the target's pictures, without their labels, and adapted to them at test time."
+        yield Caveat("adapted", words, rows)
 
 
 def _rows(runs: Iterable[Run]) -> list[str]:

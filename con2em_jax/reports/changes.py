@@ -46,6 +46,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
     "con2em_l": _CON2EM,
     "con2em_plus": _CON2EM | {f"method.{name}": True for name in ("squared", "relative", "standardised", "vote")},
     "erm_plus_plus": {"train.average": "sma"},
+    "swad": {"train.average": "swad"},
     "zero_shot": {"model.head": "names", "model.frozen": True},
 }
 # The settings that are 0 by default, or that the method's own search may turn off.
@@ -105,6 +106,8 @@ def _method_changes(settings: Mapping[str, Any]) -> Iterator[str]:
             yield word if settings[key] else f"no {word}"
     if settings["data.augmentation"]:
         yield Path(settings["data.augmentation"]).name
+    if settings["model.teacher"] != SETTINGS["model.teacher"].default:
+        yield f"teacher {Path(settings['model.teacher']).name}"
     if user_code.is_file(method):
         return
     for key in method_keys(settings):

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from con2em_jax.base.errors import UserError
 from con2em_jax.base.grouping import grouped
+from con2em_jax.config.user_photos import USER_DATA
 from con2em_jax.reports import outputs
 from con2em_jax.reports.runs import Location, Run, make_run, read_run
 from con2em_jax.runtime import console, processes
-from con2em_jax.storage import combinations, layout, models, plans, studies
+from con2em_jax.storage import adaptations, combinations, layout, models, plans, studies
 from con2em_jax.storage.damage import UNUSED
 
 _RUNS_PER_PROCESS = 1000  # fewer are read in less time than a process takes to start
@@ -43,7 +44,7 @@ class FolderContents:
             self.planned.update(prefix + job for job in plans.read(folder))
         if studies.NAME in listed and (study := studies.read(folder)):
             self.studies[prefix] = study
-        has_results = layout.RECORDS in listed or combinations.NAME in listed
+        has_results = not listed.keys().isdisjoint((layout.RECORDS, combinations.NAME, adaptations.NAME))
         if has_results or (layout.LOCK in listed and not models.is_model(folder)):  # an export has a lock file too
             self.runs[prefix.removesuffix("/") or folder.resolve().name] = folder
             listed.pop(layout.CHECKPOINTS, None)
@@ -76,7 +77,7 @@ def find_runs(folder: Path) -> tuple[list[Run], dict[str, list[str]]]:
     for name, state, _ in found:
         if state != "done":
             left_out.setdefault(state, []).append(name)
-    return [run for _, _, run in found if run], left_out
+    return _with_titles([run for _, _, run in found if run]), left_out
 
 
 def _read(located: tuple[str, Path]) -> tuple[str, str, Run | None]:
@@ -90,6 +91,17 @@ def _read(located: tuple[str, Path]) -> tuple[str, str, Run | None]:
         return f"{name} ({error})", "unreadable", None
     except _MALFORMED as error:
         return f"{name} ({error!r})", "unreadable", None
+
+
+def _with_titles(runs: list[Run]) -> list[Run]:
+    """Names a user's data by its `data.title`, or else by its folder. The same pictures always get one name."""
+    own = [run for run in runs if run.stored.get("data.name") in USER_DATA]
+    titles: dict[Run, str] = {}
+    for alike in grouped(own, lambda run: run.conditions["data"]).values():
+        names = [run.stored["data.title"] for run in alike] + [Path(run.stored["data.root"]).stem for run in alike]
+        if title := next(filter(None, names), ""):
+            titles |= {run: run.dataset.replace(run.benchmark, run.stored["data.title"] or title, 1) for run in alike}
+    return [dataclasses.replace(run, dataset=titles[run]) if run in titles else run for run in runs]
 
 
 def _set_experiments_apart(runs: list[Run]) -> list[Run]:

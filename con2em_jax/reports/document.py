@@ -76,6 +76,8 @@ class Report:
         }
         if for_domainbed:
             runs = dict.fromkeys(run for table in self.tables for run in table.runs)
+            if lacked := sorted({run.dataset for run in runs if not outputs.fit_for_domainbed(run)}):
+                console.warn(f"DomainBed has no {text.printable(text.some(lacked))}, so its records leave that out.")
             texts[outputs.DOMAINBED_RECORDS] = outputs.for_domainbed(runs)
         charts, pdfs = self._figures(methods, target)
         page = pages.render(

@@ -1,4 +1,4 @@
-"""Reads what a report needs from the folder of a run, ours or DomainBed's, or from that of a combination."""
+"""Reads what a report needs from the folder of a run, ours or DomainBed's, or of a combination or an adaptation."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from typing import Any
 from con2em_jax.base.errors import UserError
 from con2em_jax.config.defaults import flatten
 from con2em_jax.data.sources.catalog import BENCHMARKS, DATASETS, find_targets
-from con2em_jax.storage import combinations, layout, records
+from con2em_jax.storage import adaptations, combinations, layout, records
 from con2em_jax.storage.formats import Content
 from con2em_jax.storage.identity import FORMAT
 from con2em_jax.storage.records import Record
@@ -22,6 +22,8 @@ def read_folder(path: Path) -> RecordedRun | None:
     present = set(os.listdir(path)) if path.is_dir() else set()  # noqa: PTH208 - one call, where each name would need one
     if combinations.NAME in present:
         return _read_combination(path)
+    if adaptations.NAME in present:
+        return _read_adaptation(path)
     by_step = {line["step"]: line for line in records.read(path)}  # a restarted DomainBed job appends to its lines
     lines = [by_step[step] for step in sorted(by_step)]
     identity = FORMAT.read(path / layout.CONFIG) if layout.CONFIG in present else None
@@ -51,6 +53,14 @@ def _read_combination(path: Path) -> RecordedRun:
     config["train"]["steps"] = combination.step
     record = {"step": combination.step, "select_by": config["train"]["select_by"], **combination.scores}
     return _recorded([record | {combinations.COUNT: len(combination.runs)}], "done", combination.first_run)
+
+
+def _read_adaptation(path: Path) -> RecordedRun | None:
+    """It is the run above it with one evaluation. Returns None if that run has been trained further since."""
+    run, adaptation = read_folder(path.parent), adaptations.read(path)
+    if not (run and adaptation and run.state == "done" and run.records[-1]["step"] == adaptation.steps):
+        return None
+    return run._replace(records=[{"step": adaptation.steps, "adapter": adaptation.title, **adaptation.scores}])
 
 
 def _recorded(lines: list[Record], state: str, identity: Content | None) -> RecordedRun:

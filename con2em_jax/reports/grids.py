@@ -2,7 +2,7 @@
 
 import csv
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,6 +49,8 @@ def make_grids(tables: Sequence[ResultsTable], with_paper: bool) -> Iterator[Gri
             yield from _quoted_from_paper(table) if with_paper else ()
             yield from (_by_setting(table, caveats, curve) for curve in find_curves(table))
             yield from _worst_cases(table, caveats)
+            yield from _calibration(table, caveats)
+            yield from [_source_by_target(table, caveats)] if table.has_one_source else ()
 
 
 def _overview(title: str, tables: Sequence[ResultsTable]) -> Grid:
@@ -130,6 +132,35 @@ def _worst_cases(table: ResultsTable, caveats: Caveats) -> Iterator[Grid]:
         notes = ["A repeat's least over the table's targets. A cell is one class of a domain."]
         notes += [*unnamed_changes(table), *caveats.notes()]
         yield Grid(f"{table.title}: worst cases", header, rows, notes, _ranked(table, len(figures)))
+
+
+def _calibration(table: ResultsTable, caveats: Caveats) -> Iterator[Grid]:
+    """Yields nothing if no run recorded these figures."""
+    rows = []
+    for row in table.rows:
+        if means := row.calibration(table.columns):
+            loss, name = means["log_loss"], caveats.on_rows(row.name).marked(row.name)
+            spread = "" if loss.error is None else f" ± {loss.error:.3f}"
+            accuracy = row.average(table.columns)
+            rows.append([name, str(accuracy), str(means["calibration_error"]), f"{loss.mean:.3f}{spread}", str(loss.n)])
+    if rows:
+        measure = FIGURES[table.official_metric or "accuracy"].title
+        header = ["method", caveats.of_kind("targets").marked(measure), "calibration error", "log loss", "n"]
+        notes = ["Means over the table's targets. The calibration error is in points, and the log loss in nats."]
+        yield Grid(f"{table.title}: calibration", header, rows, [*notes, *unnamed_changes(table), *caveats.notes()])
+
+
+def _source_by_target(table: ResultsTable, caveats: Caveats) -> Grid:
+    rows = []
+    for targets, row in product(reversed(table.columns), table.rows):
+        if targets in row.picks:
+            domains = range(len(table.domains))
+            entries = [str(row.on_domain(targets, at)) if at in targets else EMPTY for at in domains]
+            name = caveats.on_rows(row.name).marked(row.name)
+            average, count = row.average([targets]), len(row.runs(targets))
+            rows.append([f"{name} {table.heading(targets)}", *entries, str(average), str(count)])
+    notes = [*unnamed_changes(table), *caveats.notes()]
+    return Grid(f"{table.title}: source by target", ["method", *table.domains, "Avg", "n"], rows, notes)
 
 
 def _headings(table: ResultsTable, caveats: Caveats) -> list[str]:

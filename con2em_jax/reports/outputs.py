@@ -10,7 +10,7 @@ import numpy as np
 
 from con2em_jax.base.grouping import grouped
 from con2em_jax.base.text import slug, spreadsheet_safe
-from con2em_jax.data.sources.catalog import official_metric
+from con2em_jax.data.sources.catalog import BENCHMARKS, official_metric
 from con2em_jax.reports.caveats import MARKS, Caveats, search_budgets
 from con2em_jax.reports.runs import Run
 from con2em_jax.reports.selection import TRAINING_DOMAIN, Pick, Targets
@@ -83,7 +83,7 @@ def winners(tables: Sequence[ResultsTable]) -> Iterator[tuple[str, str]]:
 
 
 def _winner_path(table: ResultsTable, run: Run) -> str | None:
-    if run.num_combined:  # no one config trains a combination of runs
+    if run.num_combined or run.adapter:  # no config alone gives their figures
         return None
     trial, seed = run.repeat
     stem = f"trial{trial}" if seed == trial else f"trial{trial}-seed{seed}"
@@ -152,7 +152,8 @@ def _row(table: ResultsTable, row: ResultsRow) -> dict[str, Any]:
         for targets, picks in sorted(row.picks.items())
     }
     worst = {figure: mean._asdict() for figure, mean in row.worst(table.columns).items()}
-    return {"cells": entries, "average": _estimate(table, row, table.columns) or None, "worst": worst}
+    calibration = {figure: mean._asdict() for figure, mean in row.calibration(table.columns).items()}
+    return {"cells": entries, "average": _estimate(table, row, table.columns) or None, "worst": worst, **calibration}
 
 
 def _estimate(table: ResultsTable, row: ResultsRow, columns: Sequence[Targets]) -> dict[str, Any]:
@@ -161,9 +162,16 @@ def _estimate(table: ResultsTable, row: ResultsRow, columns: Sequence[Targets]) 
     return mean._asdict() | {"difference": difference._asdict() if difference else None} if mean else {}
 
 
+def fit_for_domainbed(run: Run) -> bool:
+    """Tells whether DomainBed has the run's data set, split as the run split it. Its scripts fail on others alone."""
+    if run.method:
+        return run.benchmark in (known.title for known in BENCHMARKS.values() if not known.official_metric)
+    return not official_metric(run.benchmark)
+
+
 def for_domainbed(runs: Iterable[Run]) -> str:
-    """Returns the finished runs' records, but for those of an official split, which has no out parts to select by."""
-    done = [run for run in runs if run.state == "done" and not official_metric(run.benchmark)]
+    """Returns the records of the finished runs that are `fit_for_domainbed`."""
+    done = [run for run in runs if run.state == "done" and fit_for_domainbed(run)]
     # DomainBed tells repeats and candidates apart by one number each. In a usual search these are the trial and draw.
     repeats, lines = sorted({run.repeat for run in done}), list[str]()
     for (_, _, repeat), rivals in grouped(done, lambda run: (run.dataset, run.row, run.repeat)).items():
@@ -175,8 +183,8 @@ def for_domainbed(runs: Iterable[Run]) -> str:
 
 def _domainbed_lines(run: Run, trial_seed: int, hparams_seed: int) -> Iterator[str]:
     args = {
-        "dataset": run.dataset,
-        "algorithm": run.row,
+        "dataset": run.benchmark,
+        "algorithm": run.row + run.dataset.removeprefix(run.benchmark),  # which names a study that was set apart
         "test_envs": run.targets,
         "trial_seed": trial_seed,
         "hparams_seed": hparams_seed,

@@ -3,7 +3,7 @@
 import functools
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from con2em_jax.reports.folders import read_folder
 from con2em_jax.storage import combinations, details, studies
 from con2em_jax.storage.code import OF_TEXT
 from con2em_jax.storage.identity import stored_settings
-from con2em_jax.storage.metrics import FIGURES, WORST
+from con2em_jax.storage.metrics import CALIBRATION, FIGURES, WORST
 from con2em_jax.storage.records import Record
 from con2em_jax.storage.studies import RecordedRun
 
@@ -86,11 +86,14 @@ class Run:
     code: str = ""  # a short hash of the method's code, and of a user's encoder
     code_kind: str = ""  # what was hashed. Hashes of different kinds don't compare
     unpublished: str | None  # how the data differs from the benchmark that it is named for
+    adapter: str  # the title of what adapted it at test time, if anything did
+    predicts_in_batches: bool  # whether its answer for a picture depends on others of the same domain
 
     steps: np.ndarray  # [S]
     in_accuracy: np.ndarray  # [S, D] on the in parts, or the official metric if the benchmark has one
     out_accuracy: np.ndarray  # [S, D] on the out parts
     worst: dict[str, np.ndarray]  # [S] for each worst-case figure, the least over the targets
+    calibration: dict[str, np.ndarray]  # [S] for the calibration error and the log loss, the mean over the targets
     validation: np.ndarray  # [S]
     loss: np.ndarray  # [S]
     step_time: np.ndarray  # [S]
@@ -125,8 +128,8 @@ def make_run(recorded: RecordedRun, name: str, location: Location) -> Run:
     def columns(*keys: str) -> np.ndarray:
         return np.array([[line.get(key, np.nan) for line in lines] for key in keys], float).T
 
-    def least_over_targets(figure: str) -> np.ndarray:
-        return columns(*(FIGURES[figure].key(target, "in") for target in targets)).min(axis=1)
+    def on_targets(figure: str) -> np.ndarray:
+        return columns(*(FIGURES[figure].key(target, "in") for target in targets))
 
     reported = FIGURES[official_metric(recorded.dataset) or "accuracy"]
     in_accuracy = columns(*(reported.key(domain, "in") for domain in domains))
@@ -136,7 +139,7 @@ def make_run(recorded: RecordedRun, name: str, location: Location) -> Run:
     loss, step_time, validation = columns("loss", "step_time", f"val_{recorded.select_by}").T
     if recorded.select_by is None:
         validation = np.delete(out_accuracy, targets, axis=1).mean(axis=1)
-    return Run(
+    run = Run(
         **(_from_config(recorded) if recorded.config else _from_arguments(recorded)),
         location=location,
         name=name,
@@ -149,15 +152,20 @@ def make_run(recorded: RecordedRun, name: str, location: Location) -> Run:
         given_name=recorded.row,
         row=recorded.row,
         unpublished=recorded.unpublished,
+        adapter=lines[-1].get("adapter", "") if lines else "",
+        predicts_in_batches=recorded.row.partition(" ")[0] in ("ARM", "MTL") or any("in_batches" in x for x in lines),
         steps=np.array([line["step"] for line in lines], int),
         in_accuracy=in_accuracy,
         out_accuracy=out_accuracy,
-        worst={figure: least_over_targets(figure) for figure in WORST} if targets else {},
+        worst={figure: on_targets(figure).min(axis=1) for figure in WORST} if targets else {},
+        calibration={figure: on_targets(figure).mean(axis=1) for figure in CALIBRATION} if targets else {},
         validation=validation,
         loss=loss,
         step_time=step_time,
         diagnostics=_diagnostics(lines[-1]) if lines else {},
     )
+    adapted = run.changes._replace(method=(*run.changes.method, run.adapter))
+    return replace(run, changes=adapted) if run.adapter else run
 
 
 def _from_config(recorded: RecordedRun) -> dict[str, Any]:

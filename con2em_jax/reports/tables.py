@@ -16,7 +16,7 @@ from con2em_jax.reports.naming import name_rows
 from con2em_jax.reports.runs import Repeat, Run
 from con2em_jax.reports.selection import SELECTIONS, Pick, Pool, Selection, Targets, best_step
 from con2em_jax.reports.statistics import Difference, Mean
-from con2em_jax.storage.metrics import WORST
+from con2em_jax.storage.metrics import CALIBRATION, WORST
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,19 @@ class ResultsRow:
                 if not np.isnan(value := np.min([pick.run.worst[figure][pick.evaluation] for pick in picks])):
                     least.setdefault(figure, []).append(value)
         return {figure: Mean.of(values) for figure, values in least.items()}
+
+    def calibration(self, columns: Sequence[Targets]) -> dict[str, Mean]:
+        """Averages the calibration error and the log loss over the columns, in the repeats that have them in all."""
+        means: dict[str, list[float]] = {}
+        for picks in self._whole_repeats(columns):
+            for figure in CALIBRATION:
+                if not np.isnan(value := np.mean([pick.run.calibration[figure][pick.evaluation] for pick in picks])):
+                    means.setdefault(figure, []).append(value)
+        return {figure: Mean.of(values) for figure, values in means.items()}
+
+    def on_domain(self, targets: Targets, domain: int) -> Mean:
+        """Averages an entry's repeats on one of its several targets."""
+        return Mean.of([pick.run.in_accuracy[pick.evaluation, domain] for pick in self.picks[targets].values()])
 
     def score(self) -> float:
         """Averages the scores by which the rule selected."""

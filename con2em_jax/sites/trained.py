@@ -21,7 +21,7 @@ from con2em_jax.base.errors import UserError
 from con2em_jax.base.text import printable, slug
 from con2em_jax.data.pipeline.splits import Part, Splits, places_of
 from con2em_jax.data.task import Task
-from con2em_jax.evaluation.evaluate import score_parts
+from con2em_jax.evaluation.scores import score_parts
 from con2em_jax.inference.model import Cells, Model
 from con2em_jax.inference.restore import open_model
 from con2em_jax.methods import find_method

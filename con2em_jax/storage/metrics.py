@@ -1,4 +1,4 @@
-"""The figures of an evaluation, and their keys in a record. Any of them can select a step."""
+"""The figures of an evaluation, and their keys in a record."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ class Figure(NamedTuple):
         return f"env{domain}_{part}_{self.of_domain.replace('accuracy', 'acc')}"
 
 
-# Older records have only the first three, and only data with groups has the last.
+# Older records have only the first three, and only data with groups has the worst group.
 FIGURES = {
     "accuracy": Figure("accuracy", "accuracy"),
     "balanced_accuracy": Figure("balanced accuracy", "balanced_accuracy"),
@@ -24,5 +24,8 @@ FIGURES = {
     "worst_domain_accuracy": Figure("worst-domain accuracy", "accuracy", is_worst=True),
     "worst_cell_accuracy": Figure("worst-cell accuracy", "worst_cell_accuracy", is_worst=True),
     "worst_group_accuracy": Figure("worst-group accuracy", "worst_group_accuracy", is_worst=True),
+    "calibration_error": Figure("calibration error", "calibration_error"),
+    "log_loss": Figure("log loss", "loss"),
 }
+CALIBRATION = ("calibration_error", "log_loss")  # in which lower is better. Any other figure can select a step
 WORST = tuple(name for name, figure in FIGURES.items() if figure.is_worst)

@@ -28,6 +28,7 @@ _RESERVED = {
     "draw": "draws",
     "label": "label",
     "data.test_domains": "targets",
+    "data.train_domains": "sources",
     "method.name": "methods",
 }
 
@@ -37,7 +38,8 @@ def default_sweep(**keys: Any) -> ConfigDict:
 
     `keys` replace those defaults, and `datasets` has none. `settings` and `grid` are dictionaries by dotted key.
     """
-    lists = {"datasets": (), "methods": ("erm", "con2em"), "targets": (), "settings": {}, "grid": {}}
+    lists: dict[str, Any] = dict.fromkeys(("datasets", "targets", "sources", "adapters"), ())
+    lists |= {"methods": ("erm", "con2em"), "settings": {}, "grid": {}}
     sweep = ConfigDict(type_safe=False, convert_dict=False)
     for key, value in (lists | defaults(_SCALARS) | keys).items():
         sweep[key] = value
@@ -63,14 +65,15 @@ def _block(given: dict[str, Any], settings: Mapping[str, str], path: Path) -> Co
     values |= given
     for key, setting in _SCALARS.items():
         values[key] = setting.check(key, values[key])
-    for key in ("datasets", "methods"):
+    for key in ("datasets", "methods", "adapters"):
         listed = ",".join(_names(key, values[key])).split(",")
         names = dict.fromkeys(name.strip() for name in listed if name.strip())
-        if not names:
+        if not names and key != "adapters":
             raise UserError(f"{path} names no {key}. Set them, as in sweep.datasets = ('digits',).")
         # A file is looked for beside the sweep's, so that the two can move together.
         values[key] = tuple(str(path.parent / name) if (path.parent / name).is_file() else name for name in names)
-    values["targets"] = _names("targets", values["targets"])
+    for key in ("targets", "sources"):
+        values[key] = _names(key, values[key])
     for key in ("settings", "grid"):
         if not isinstance(values[key], Mapping | ConfigDict):
             raise UserError(f"{key} must be a dictionary, such as {{'train.steps': ...}}, not {values[key]!r}.")

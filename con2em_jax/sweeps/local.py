@@ -70,7 +70,8 @@ class Local:
                         worker = Worker(*slot)
                         workers.append(worker)
                 workdir = self._folder / job.name
-                if status := worker.run(Order(str(workdir), job.settings, job.keep, copies, bool(self._gpus))):
+                order = Order(str(workdir), job.settings, job.keep, copies, bool(self._gpus), job.adapters)
+                if status := worker.run(order):
                     worker = None
                     if status in STOPPED:
                         stopping.wait(1)  # Ctrl-C may reach a job before it reaches us

@@ -7,7 +7,7 @@ from typing import Any
 
 from con2em_jax.base import files
 from con2em_jax.config.defaults import unflatten
-from con2em_jax.storage import layout
+from con2em_jax.storage import adaptations, layout
 from con2em_jax.storage.identity import Identity, config_differences
 from con2em_jax.storage.workdir import Workdir
 from con2em_jax.sweeps.plan import Job
@@ -28,7 +28,8 @@ def state_of(job: Job, folder: Path) -> str:
         workdir.refuse(_differences(job, path))
         if is_diverged:
             return "diverged"
-        if workdir.outcome(job.settings["train.steps"]):
+        steps = job.settings["train.steps"]
+        if workdir.outcome(steps) and all(adaptations.is_current(path, name, steps) for name in job.adapters):
             return "done"
     if workdir.is_busy():
         return "running"

@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from ml_collections import ConfigDict
 
+from con2em_jax.base import files
 from con2em_jax.base.errors import UserError, unknown_name
 from con2em_jax.base.text import slug
+from con2em_jax.config import user_code
 from con2em_jax.config.defaults import flatten, unflatten
 from con2em_jax.config.setting import Search
-from con2em_jax.data.sources.catalog import find_targets
+from con2em_jax.data.sources.catalog import all_but, find_targets
 from con2em_jax.data.sources.locate import find_domain_names
+from con2em_jax.evaluation.adapters import find_adapter
 from con2em_jax.methods import find_method
 from con2em_jax.methods.contract import DIGITS, PHOTOS, ByDataset, Method, on_dataset
 from con2em_jax.reports.runs import read_run
@@ -24,6 +27,7 @@ from con2em_jax.training.configure import declaration, load_config, validate
 from con2em_jax.training.requirements import check_method
 
 _SEEDS_APART = 1000  # within a trial, so that they are no other trial's
+_EACH = "each"  # as a block's sources, stands for every domain in turn
 _WINNER = "winner"  # stands for a candidate until its search has ended
 
 # The ranges that all methods share. Table II of Cao and Chen prints the batch size's base as 10.
@@ -55,6 +59,7 @@ class Job(NamedTuple):
     keep: str
     num_sources: int
     awaited_search: tuple["Job", ...] = ()  # under the budget protocol, the jobs whose winner it will repeat
+    adapters: tuple[str, ...] = ()  # which adapt its model at test time, once it is trained
 
     @property
     def dataset(self) -> str:
@@ -115,6 +120,7 @@ def _jobs(block: ConfigDict, dataset: str, method: str, folder: Path | None) -> 
     for num_targets in sorted(set(map(len, target_sets))):
         _check_candidates(by_trial, list(grid), num_sources=len(domains) - num_targets)
 
+    adapters = _adapters(block, method)
     method_folder = slug(f"{Path(method).stem}-{block.label}" if block.label else Path(method).stem)
     for targets in target_sets:
         held_out = [domains[index] for index in targets]
@@ -127,10 +133,19 @@ def _jobs(block: ConfigDict, dataset: str, method: str, folder: Path | None) -> 
                     keep=block.keep,
                     num_sources=len(domains) - len(targets),
                     awaited_search=tuple(first_trial) if name == _WINNER else (),
+                    adapters=adapters,
                 )
                 if trial == 0:
                     first_trial.append(job)
                 yield job
+
+
+def _adapters(block: ConfigDict, method: str) -> tuple[str, ...]:
+    """Returns the block's adapters, with absolute paths. They leave out a method with its own way to predict."""
+    for name in block.adapters:
+        find_adapter(name)  # raises for a wrong name or a faulty file
+    names = tuple(str(files.absolute(name)) if user_code.is_file(name) else name for name in block.adapters)
+    return () if find_method(method).predict else names
 
 
 def _method_keys(method: str) -> set[str]:
@@ -172,7 +187,9 @@ def _check_candidates(by_trial: Sequence[Candidates], grid: Sequence[str], num_s
 
 
 def _target_sets(block: ConfigDict, domains: Sequence[str]) -> list[tuple[int, ...]]:
-    asked = [tuple(find_targets(names, domains)) for names in block.targets or domains]
+    sources = domains if block.sources == (_EACH,) and _EACH not in domains else block.sources
+    named = [*block.targets, *(all_but(names, domains) for names in sources)]
+    asked = [tuple(find_targets(names, domains)) for names in named or domains]
     if () in asked:
         raise UserError("A sweep's target is empty. Name a domain, or leave targets out to hold out each in turn.")
     if block.selection == "leave_one_domain_out":

@@ -160,7 +160,8 @@ class Slurm:
         executor = submitit.SlurmExecutor(self._folder / _HOME, max_num_timeout=_MOST_TIMEOUTS)
         executor.update_parameters(**self._parameters, array_parallelism=self.at_once or len(jobs), dependency=after)
         orders = [
-            Order(str(self._folder / job.name), job.settings, job.keep, copies, self._asks_for_gpus) for job in jobs
+            Order(str(self._folder / job.name), job.settings, job.keep, copies, self._asks_for_gpus, job.adapters)
+            for job in jobs
         ]
         with outside_allocation():
             return [submitted.job_id for submitted in executor.map_array(SlurmTask(), orders)]

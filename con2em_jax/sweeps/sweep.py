@@ -12,6 +12,7 @@ from con2em_jax.config.defaults import unflatten
 from con2em_jax.data.checks import listing
 from con2em_jax.data.task import Task
 from con2em_jax.encoders.catalog import encoder_of
+from con2em_jax.methods import find_method
 from con2em_jax.runtime import console, locks
 from con2em_jax.storage import layout, plans
 from con2em_jax.storage.identity import Identity, data_differences
@@ -22,6 +23,7 @@ from con2em_jax.sweeps.definition import load_sweep
 from con2em_jax.sweeps.local import Local
 from con2em_jax.sweeps.outcomes import ENDED, STATES
 from con2em_jax.sweeps.plan import Job, plan, repeat_of_winner
+from con2em_jax.training.options.teacher import teacher_of, teacher_weights
 
 Runner = Local | slurm.Slurm
 
@@ -153,6 +155,10 @@ def _fetch_weights(jobs: Sequence[Job], copies: Copies) -> None:
         if weights != "none":
             encoder = encoder_of(unflatten(code_copies.as_kept(job.settings, copies)))
             encoder.pretrained(encoder.locate(weights))
+    for job in {(job.settings["method.name"], job.settings["model.teacher"]): job for job in jobs}.values():
+        config = unflatten(code_copies.as_kept(job.settings, copies))
+        if find_method(config.method.name).needs_teacher:
+            teacher_weights(config, teacher_of(config, encoder_of(config)), ["any class"])
 
 
 def _data_key(job: Job) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ class Order(NamedTuple):
     keep: str
     copies: Mapping[str, str]  # of the user's files
     has_gpu: bool  # whether the job was given one
+    adapters: Sequence[str] = ()
 
 
 class Worker:
@@ -112,8 +113,9 @@ def _attempt(order: Order) -> bool:
     from con2em_jax.base.errors import DivergedError, UserError
     from con2em_jax.config.defaults import unflatten
     from con2em_jax.runtime import console, determinism, hardware
+    from con2em_jax.storage import adaptations
     from con2em_jax.storage.workdir import Workdir
-    from con2em_jax.sweeps import code_copies, outcomes
+    from con2em_jax.sweeps import adapting, code_copies, outcomes
     from con2em_jax.training.run import train
 
     console.quieten_libraries()
@@ -132,13 +134,16 @@ def _attempt(order: Order) -> bool:
             hardware.require_gpu()
         try:
             train(config, workdir)
+            for adapter in order.adapters:
+                if not adaptations.is_current(workdir, adapter, config.train.steps):
+                    adapting.search(workdir, adapter, config.method.name, config.model.backbone)
         except DivergedError as divergence:
             console.note(f"Error: {divergence}")
         Workdir(workdir).cut_down(order.keep)
     except UserError as mistake:
         error = str(mistake)
         console.note(f"Error: {error}")
-    except Exception as crash:
+    except (Exception, SystemExit) as crash:
         console.note(traceback.format_exc())
         error = repr(crash)
     finally:

@@ -14,6 +14,8 @@ from con2em_jax.config.defaults import CODE_SETTINGS, SETTINGS, defaults, find_s
 from con2em_jax.config.files import run_config, split_name
 from con2em_jax.config.setting import Setting
 from con2em_jax.data.settings import check_data_settings
+from con2em_jax.data.sources.catalog import all_but
+from con2em_jax.data.sources.locate import find_domain_names
 from con2em_jax.encoders.catalog import check_encoder_settings
 from con2em_jax.methods import find_method
 from con2em_jax.runtime import console
@@ -38,6 +40,10 @@ def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> Config
         raise UserError(
             f"{file} gave the method {method}, not {asked}. End it with `return set_method(config, method)`."
         )
+    if overrides and overrides.get("data.train_domains") and overrides.get("data.test_domains"):
+        raise UserError("data.train_domains makes every other domain a target. Leave data.test_domains out.")
+    if overrides and overrides.get("data.test_domains"):
+        values["data.train_domains"] = ""  # a flag wins over the file
     for key, value in (overrides or {}).items():
         if key == "method.name" and value != method:
             raise UserError(f"The method decides which settings exist, so choose it as --config={file}:{value}.")
@@ -83,6 +89,8 @@ def validate(config: ConfigDict) -> ConfigDict:
 
     config = unflatten(values)
     check_data_settings(config.data)
+    if sources := config.data.train_domains:  # a run has one spelling, and is stored by its targets
+        config.data.update(train_domains="", test_domains=all_but(sources, find_domain_names(config.data, ())))
     check_encoder_settings(config.model, config.data.image_size, config.data.inputs)
     return config
 

@@ -16,6 +16,7 @@ from con2em_jax.data.pipeline.splits import Part, Splits
 from con2em_jax.data.settings import cropper_of
 from con2em_jax.data.sources.catalog import BENCHMARKS
 from con2em_jax.features.datasets import Features
+from con2em_jax.methods import find_method
 from con2em_jax.runtime import console
 from con2em_jax.runtime.devices import Devices
 from con2em_jax.runtime.memory import free_host_memory
@@ -38,9 +39,9 @@ class Feed:
     @classmethod
     def of(cls, config: ConfigDict, splits: Splits, devices: Devices, views: int, features: Features | None) -> "Feed":
         """Returns the feed of a run, which draws from the training part of each source domain."""
-        train = config.train
-        parts = list(map(_joined, splits.train, splits.validation)) if train.on_all else splits.train
-        sampler = Sampler(parts, train.batch_size, config.seed, devices, train.class_balanced, views)
+        train, parts = config.train, training_parts(config, splits)
+        with_ids = find_method(config.method.name).needs_ids
+        sampler = Sampler(parts, train.batch_size, config.seed, devices, train.class_balanced, views, with_ids)
         return cls(config.data, splits.dataset, sampler, features)
 
     @contextlib.contextmanager
@@ -78,6 +79,11 @@ class Feed:
             if self._data.name in BENCHMARKS and not self._data.shrink_benchmark:
                 cures.insert(0, "If the photos are large, shrink them once: data.shrink_benchmark=true, in a new run.")
         return cures
+
+
+def training_parts(config: ConfigDict, splits: Splits) -> list[Part]:
+    """Returns what a run draws its batches from, for each source domain."""
+    return list(map(_joined, splits.train, splits.validation)) if config.train.on_all else splits.train
 
 
 def _joined(training: Part, validation: Part) -> Part:

@@ -86,6 +86,7 @@ class Journal:
             **means,
             "select_by": metric,
             **({"select_last": True} if selects_last(flatten(config)) else {}),
+            **({"in_batches": True} if find_method(config.method.name).test_batch else {}),
             **summary.figures(splits, parts, scores),
             **_domainbed_keys(config, splits),
         }

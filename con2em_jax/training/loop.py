@@ -9,13 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+import numpy as np
 from ml_collections import ConfigDict
 
 from con2em_jax.base.errors import Interrupted
+from con2em_jax.config import user_code
 from con2em_jax.data.pipeline.splits import Splits
 from con2em_jax.evaluation.scores import Score, Scorer
 from con2em_jax.inference.predictor import Predictor
-from con2em_jax.runtime import hosts, memory, programs
+from con2em_jax.runtime import console, hosts, memory, programs
 from con2em_jax.runtime.devices import AXIS, Devices
 from con2em_jax.runtime.signals import Stop
 from con2em_jax.storage.workdir import Workdir
@@ -24,6 +26,7 @@ from con2em_jax.training.journal import Journal
 from con2em_jax.training.meter import Meter, Stopwatch, diverged
 from con2em_jax.training.options.option import AnyTrainer, find
 from con2em_jax.training.options.swad import Swad
+from con2em_jax.training.requirements import IDLE_PREDICTOR
 from con2em_jax.training.setup import Setup
 from con2em_jax.training.step import TrainState
 
@@ -130,8 +133,18 @@ class Loop:
                 raise
             hosts.together(saved.result)
         self._validation_loss(step, scores[: len(self.splits.validation)])
+        if step <= self.train.eval_every and self._is_predictor_idle(state, scores[0]):
+            console.warn(IDLE_PREDICTOR)
         self.journal.record(step, meter.means(), parts, scores)
         self.feed.advise(meter.means().get("input_wait", 0), meter.seconds)
+
+    def _is_predictor_idle(self, state: TrainState, score: Score) -> bool:
+        """Tells whether a user's own predictor gave the logits that the plain head gives on the same features."""
+        if not user_code.is_file(self.setup.head.method):
+            return False
+        head = jax.device_get(self.setup.trainer.variables(state)["params"]["head"])
+        of_head = score.sample @ head["kernel"] + head["bias"]
+        return np.allclose(of_head, score.logits[: len(of_head)], atol=1e-5)
 
     def _validation_loss(self, step: int, scores: Sequence[Score]) -> float:
         """Returns the mean over the source domains, and raises if that shows that training has diverged."""

@@ -10,14 +10,18 @@ from con2em_jax.data.pipeline.groups import is_named
 from con2em_jax.data.pipeline.splits import Splits
 from con2em_jax.encoders.catalog import encoder_of
 from con2em_jax.encoders.class_names import check_prompt
+from con2em_jax.encoders.live_norm import STATISTICS
 from con2em_jax.methods import find_method
 from con2em_jax.methods.contract import Method
 from con2em_jax.runtime import console
 from con2em_jax.training.first_head import check_head
-from con2em_jax.training.options.batch_norm import STATISTICS
 from con2em_jax.training.options.swad import SETTLING
 from con2em_jax.training.options.tuning import layers_above
 
+IDLE_PREDICTOR = (
+    "The method's predictor answers just as the plain head does. query.encode has fixed weights, so their gradient"
+    " through it is 0. To learn at test time, write an adapter, as docs/test_time.md shows."
+)
 _NEED_THE_ENCODER = (
     *("model.frozen_stages", "model.lora_rank", "model.batch_norm", "train.layer_decay", "train.head_first"),
     *("data.randaugment", "data.augmentation"),
@@ -26,7 +30,9 @@ _NEED_THE_ENCODER = (
 
 def works_on_images(method: Method) -> bool:
     """Tells whether the method needs images, and so can't train on frozen features."""
-    return bool(method.needs_images or method.needs_stages or method.views > 1 or method.extra_channels)
+    return any(
+        (method.needs_images, method.needs_stages, method.views > 1, method.extra_channels, method.needs_teacher)
+    )
 
 
 def check_method(config: ConfigDict, num_sources: int) -> None:
@@ -49,6 +55,8 @@ def check_method(config: ConfigDict, num_sources: int) -> None:
             f"{method.title} works on a whole batch's images at once, so it takes no train.microbatch."
             " Set that to 0, and lower train.batch_size if memory is short."
         )
+    if method.needs_teacher and config.model.teacher != "none" and config.data.inputs != "imagenet":
+        raise UserError(f"{method.title} shows the images to a teacher, which needs data.inputs=imagenet.")
     if train.on_all and train.average == "swad":
         raise UserError("SWAD follows the validation loss, and train.on_all leaves no validation. Average with sma.")
     user_encoder = encoder_of(config) if user_code.is_file(config.model.backbone) else None  # all of ours have stages

@@ -26,13 +26,14 @@ from con2em_jax.storage import records
 from con2em_jax.storage.identity import stored_config
 from con2em_jax.storage.workdir import Workdir
 from con2em_jax.training.configure import earlier_defaults, validate
-from con2em_jax.training.feed import Feed
+from con2em_jax.training.feed import Feed, training_parts
 from con2em_jax.training.first_head import first_head
 from con2em_jax.training.guard import Guard
 from con2em_jax.training.inputs import Inputs
 from con2em_jax.training.journal import Journal, OnRecord
 from con2em_jax.training.loop import Loop
 from con2em_jax.training.meter import Meter
+from con2em_jax.training.options.teacher import teacher_weights
 from con2em_jax.training.requirements import warn_of_idleness
 from con2em_jax.training.same_code import keep_probe
 from con2em_jax.training.setup import Setup
@@ -98,7 +99,8 @@ class Training:
 
     def _train(self) -> None:
         config, splits, devices = self.config, self.task.splits, Devices.all()
-        setup = Setup(config, len(splits.train), splits.num_learned)
+        num_examples = sum(len(part.rows) for part in training_parts(config, splits))
+        setup = Setup(config, len(splits.train), splits.num_learned, num_examples)
         with explain_exhaustion(setup.images_at_once(devices.count)):
             state = devices.replicate(hosts.broadcast(lambda: self._first_state(setup), setup.shapes))
             meter = Meter(hosts.on_lead(lambda: self._progress))
@@ -122,8 +124,10 @@ class Training:
         else:
             pretrained = self.guard.pretrained()
             head = first_head(self.config, self.task.splits, pretrained) if pretrained else None
+            classes = self.task.splits.classes[: self.task.splits.num_learned]
+            teacher = teacher_weights(self.config, setup.teacher, classes) if setup.teacher else None
             self.workdir.start_over()
-            state = setup.fresh_state(pretrained, head)
+            state = setup.fresh_state(pretrained, head, teacher)
         self.guard.write_identity()
         return state
 

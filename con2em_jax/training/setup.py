@@ -21,6 +21,7 @@ from con2em_jax.methods.optimizer import Optimizer
 from con2em_jax.runtime import devices, programs
 from con2em_jax.storage.checkpoints import PREDICTOR, TRAINING, fill
 from con2em_jax.training.options.option import AnyTrainer, plain
+from con2em_jax.training.options.teacher import TEACHER, Taught, teacher_of, teacher_shapes
 from con2em_jax.training.options.tuning import layers_above
 from con2em_jax.training.options.user_method import guarded
 from con2em_jax.training.options.wrap import with_options
@@ -35,9 +36,10 @@ class Setup:
       trainer: the pure step, inside the options that the config turns on.
       frozen: with `model.frozen`, the encoder's variables. The step then knows only features, so they wait here for
         the checkpoints. They are mere shapes until there is a fresh or a restored state.
+      teacher: the second encoder, if the method needs one.
     """
 
-    def __init__(self, config: ConfigDict, num_domains: int, num_classes: int) -> None:
+    def __init__(self, config: ConfigDict, num_domains: int, num_classes: int, num_examples: int = 1) -> None:
         model, train = config.model, config.train
         self.method, self.encoder = find_method(config.method.name), encoder_of(config)
         self.head = Head.of(config.method.name, train.batch_size)
@@ -69,8 +71,13 @@ class Setup:
             batch_size=train.batch_size,
             optimizer=Optimizer(train.optimizer, layers_above=depths),
             views=self.method.views,
+            num_examples=num_examples if self.method.needs_ids else 0,
         )
         self.trainer = with_options(trainer, config, self.encoder, self.method)
+        self.teacher = teacher_of(config, self.encoder) if self.method.needs_teacher else None
+        self._teacher_shapes = {TEACHER: teacher_shapes(config, self.teacher, num_classes)} if self.teacher else {}
+        if self.teacher:
+            self.trainer = Taught(self.trainer, self.teacher, self.encoder.preprocessing)
 
     def images_at_once(self, num_devices: int) -> int:
         """Returns the most images that one device encodes at a time."""
@@ -80,10 +87,12 @@ class Setup:
 
     def shapes(self) -> TrainState:
         """Returns the state's shapes and types, without computing it."""
-        encoder = self._encoder_shapes if self.frozen is None else {}
+        encoder = {**self._encoder_shapes, **self._teacher_shapes} if self.frozen is None else {}
         return jax.eval_shape(programs.Partial(first_state, self.trainer), encoder, self._key, self._hparams)
 
-    def fresh_state(self, pretrained: dict[str, Any] | None, head: Params | None = None) -> TrainState:
+    def fresh_state(
+        self, pretrained: dict[str, Any] | None, head: Params | None = None, teacher: dict[str, Any] | None = None
+    ) -> TrainState:
         """Returns the state before the first update, on the host. What is not given is drawn from the seed."""
         if not pretrained:
             image = self.encoder.blank_image(self.method.extra_channels)
@@ -93,6 +102,8 @@ class Setup:
             pretrained = add_input_channels(pretrained, self._encoder_shapes)
         if self.frozen is not None:
             self.frozen, pretrained = jax.device_get(pretrained), {}
+        if teacher:
+            pretrained = {**pretrained, TEACHER: teacher}
         init = programs.shared(jax.jit, programs.Partial(first_state, self.trainer))
         return jax.device_get(init(pretrained, self._key, self._hparams, head))
 

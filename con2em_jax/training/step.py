@@ -22,7 +22,8 @@ from con2em_jax.training.passes import EncoderPasses
 ENCODER, HEAD, METHOD, COLOUR, DROPOUT, DRAWS, ADAPTERS = range(7)
 
 # One device's part of a batch: images [N, b, H, W, C] and labels [N, b], with b examples from each of N domains.
-Share = tuple[jax.Array, jax.Array]
+# The examples' ids [N, b] follow if the method needs them.
+Share = tuple[jax.Array, ...]
 
 
 class Hyperparameters(NamedTuple):
@@ -60,6 +61,7 @@ class Trainer:
       augment: turns one image into the encoder's input, as `(image, key) → input`.
       batch_size: B, the examples from each domain, over all devices.
       views: how many times each image is augmented. With several, a share's images are [N, b, views, H, W, C].
+      num_examples: how many there are to train on, or 0 unless the method needs their ids.
     """
 
     method: Callable[..., Rule]
@@ -70,6 +72,7 @@ class Trainer:
     batch_size: int
     optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)
     views: int = 1
+    num_examples: int = 0
 
     def init(self, params: Params, stats: dict[str, Any], key: jax.Array, hparams: Hyperparameters) -> TrainState:
         """Returns the state before the first update, given the parameters of the encoder and the head."""
@@ -95,8 +98,8 @@ class Trainer:
 
     def _augmented(self, state: TrainState, share: Share) -> tuple[Batch, ...]:
         """Returns the batch once for each view, with this device's images and the labels of all devices."""
-        images, local_labels = share
-        labels = devices.gather(local_labels, self.batch_size, axis=1)
+        images, *local = share
+        labels, *ids = (devices.gather(values, self.batch_size, axis=1) for values in local)
 
         # An example's key follows its place in the whole batch, so it is the same on any number of devices.
         places = jnp.arange(self.num_domains)[:, None] * self.batch_size + devices.local_places(images.shape[1])
@@ -104,7 +107,8 @@ class Trainer:
         augment = jax.vmap(jax.vmap(lambda image, place: self.augment(image, jax.random.fold_in(key, place))))
 
         views = [images] if self.views == 1 else jnp.unstack(images, axis=2)
-        return tuple(Batch(augment(view, places + i * labels.size), labels, state.step) for i, view in enumerate(views))
+        augmented = (augment(view, places + i * labels.size) for i, view in enumerate(views))
+        return tuple(Batch(view, labels, state.step, *ids) for view in augmented)
 
     def _rule(self, state: TrainState, views: tuple[Batch, ...] = ()) -> Rule:
         """Builds the method from this step's parts: the sizes, the encoder, dropout and the optimizer."""
@@ -124,6 +128,7 @@ class Trainer:
             weight_decay=hparams.weight_decay,
             label_smoothing=hparams.label_smoothing,
             num_steps=hparams.num_steps,
+            num_examples=self.num_examples,
             views=views,
         )
         return self.method(parts, **hparams.method)

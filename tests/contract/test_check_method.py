@@ -4,8 +4,9 @@ import pytest
 
 from con2em_jax import UserError
 from con2em_jax.training.checks import causes
-from con2em_jax.training.checks.contract import check_method
+from con2em_jax.training.checks.contract import check_method, run_checks
 from con2em_jax.training.checks.toy_problem import toy_config
+from con2em_jax.training.checks.trial import Trial
 from tests import toys
 
 SOURCE = """import jax, jax.numpy as jnp, numpy as np
@@ -66,6 +67,7 @@ def test_the_command_arranges_its_devices_and_goes_on_past_a_failure(tmp_path):
         "FAILED   microbatches change nothing",
         "FAILED   the step can be traced on frozen features",
         "warning  matrix products are precise on a GPU",
+        "skipped  a prediction depends only on what it may",
         "FAILED   it learns",
     ]
     assert all(cure in said.stdout for cure in ("batch.whole", "microbatches=False", "needs_images=True", "plus sign"))
@@ -76,7 +78,9 @@ def test_a_weight_that_is_too_heavy_for_the_toy_is_no_fault(tmp_path):
     line = "penalty = (parts.features(params, parts.views[1]) ** 2).mean()"
     verdicts = dict(check_method(written(tmp_path, line, weight="1e6", declared="views=2, microbatches=False"), {}))
     others = [verdict for verdict in verdicts.values() if verdict.status != "ok"]
-    assert others == [("skipped", "It takes none."), ("skipped", "It needs images.")]
+    assert others == [
+        ("skipped", f"It {why}.") for why in ("takes none", "needs images", "has no predictor of its own")
+    ]
     assert "weight=0.5" in verdicts["it learns"].remark
 
 
@@ -88,3 +92,39 @@ def test_the_toy_outlasts_a_warm_up_and_takes_only_settings_that_reach_it():
 
 def test_an_error_in_a_variant_of_a_shipped_method_is_explained():
     assert causes.explain(TypeError("no such shape"), "cdann").startswith("TypeError: no such shape\nLabels are [N, B]")
+
+
+PREDICTOR = """
+import sys
+import jax.numpy as jnp
+from con2em_jax import Method
+from con2em_jax.methods.kit import affine, find_method
+
+def predict(params, query):
+    z = query.encode(query.images)
+    mean_of_real = jnp.average(z, axis=0, weights=query.real.astype(z.dtype))
+    return affine(params["head"], {})
+
+METHOD = Method("Mine", find_method("erm").build, predict=predict, test_batch={})
+"""
+
+
+@pytest.mark.parametrize(
+    ("features", "test_batch", "status", "said"),
+    [
+        ("z - z.mean(axis=0)", 64, "FAILED", "query.real"),
+        ("z - mean_of_real", 0, "FAILED", "test_batch"),
+        ("z - mean_of_real", 64, "ok", ""),
+        ("z", 0, "warning", "write an adapter"),
+    ],
+)
+def test_a_predictor_is_held_to_its_query(tmp_path, features, test_batch, status, said):
+    (tmp_path / "mine.py").write_text(PREDICTOR.format(features, test_batch))
+    titles = ["the step compiles", "a prediction depends only on what it may"]
+    *_, (_, verdict) = run_checks(Trial(str(tmp_path / "mine.py"), {}, num_devices=1), titles)
+    assert verdict.status == status and said in verdict.remark
+
+
+def test_a_file_that_exits_fails_with_its_line(tmp_path):
+    (tmp_path / "mine.py").write_text(PREDICTOR.format("z", "sys.exit(0)"))
+    assert "line 12: SystemExit" in toys.con2em("check-method", tmp_path / "mine.py", status=2).stderr

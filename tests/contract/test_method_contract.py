@@ -40,6 +40,7 @@ def test_a_method_keeps_the_contract(name, caplog):
         verdicts = dict(run_checks(trial, [title for title in CHECKS if title not in left_out]))
     # Not even a remark is allowed, such as that it needed more steps or gentler settings to learn.
     allowed = {Verdict("ok"), Verdict("skipped", "It takes none."), Verdict("skipped", "It needs images.")}
+    allowed.add(Verdict("skipped", "It has no predictor of its own."))
     assert not [f"{title}: {verdict.remark}" for title, verdict in verdicts.items() if verdict not in allowed]
     assert toys.pmap_compilations(caplog) == max(num_programs, 1)  # JAX logs this when it lowers
     if name in ONLY_TRACED:

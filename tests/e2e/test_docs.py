@@ -24,8 +24,9 @@ def text(page):
 
 EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)
 JOBS = {"sweeps": (1 + 3) * 4 * 3, "tutorial_compare": 3 * 2 * 3}  # of the pages whose example is a sweep
-# test_user_code.py runs the files of add_a_method.md and encoders.md.
-WITH_EXAMPLES = [page for page in PAGES if "```python" in text(page) and page.stem not in ("add_a_method", "encoders")]
+# test_user_code.py runs the files of add_a_method.md and encoders.md, and test_adapters.py that of test_time.md.
+_RUN_ELSEWHERE = ("add_a_method", "encoders", "test_time")
+WITH_EXAMPLES = [page for page in PAGES if "```python" in text(page) and page.stem not in _RUN_ELSEWHERE]
 
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)

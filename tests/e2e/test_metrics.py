@@ -7,15 +7,17 @@ import numpy as np
 import pytest
 import sklearn.metrics
 
-from con2em_jax import UserError, evaluate, restore, train
+from con2em_jax import UserError, evaluate, load_config, restore, train
 from con2em_jax.config.defaults import SETTINGS
 from con2em_jax.data.images.crops import Cropper
 from con2em_jax.data.pipeline.splits import split
+from con2em_jax.evaluation import scores
 from con2em_jax.evaluation.scores import Score, Scorer, score
 from con2em_jax.evaluation.summary import describe, figures, format_summary, summarise
 from con2em_jax.storage import records
 from con2em_jax.storage.checkpoints import Checkpoints
-from con2em_jax.storage.metrics import FIGURES
+from con2em_jax.storage.metrics import CALIBRATION, FIGURES
+from con2em_jax.training.configure import validate
 from tests import toys
 from tests.written_runs import rows, write_run
 
@@ -53,7 +55,7 @@ def test_the_worst_domain_cell_and_group_are_those_of_single_answers(seed, photo
         for unit in ("cell", "group"):
             each = [right[of[unit] == name].mean() for right, of in of_side for name in set(of[unit]) if name]
             assert found[f"{side}_worst_{unit}_accuracy"] == min(each)
-    assert SETTINGS["train.select_by"].choices == tuple(FIGURES)
+    assert SETTINGS["train.select_by"].choices == tuple(name for name in FIGURES if name not in CALIBRATION)
 
 
 def test_a_summary_leaves_out_the_figures_that_an_older_record_lacks(finished, photos):
@@ -134,3 +136,21 @@ def test_a_new_site_is_scored_with_classes_matched_by_name(finished, photos, tmp
     for data in ("west.csv", "west/amber"):
         with pytest.raises(UserError, match="blue, green, red"):
             evaluate(finished, data=tmp_path / data)
+
+
+def test_calibration_error_and_log_loss_follow_their_definitions():
+    probabilities = np.array([[0.9, 0.1], [0.9, 0.1], [0.3, 0.7], [0.45, 0.55]])
+    found = scores.score(np.log(probabilities), np.array([0, 1, 1, 1]), 2)
+    assert found.calibration_error == pytest.approx((2 * abs(0.5 - 0.9) + 0.3 + 0.45) / 4)
+    assert found.loss == pytest.approx(-np.log([0.9, 0.1, 0.7, 0.55]).mean())
+
+
+def test_train_domains_make_all_others_targets(photos):
+    config = load_config("folder", {"data.root": str(photos), "data.train_domains": "north"})
+    assert validate(config).data.test_domains == "east,south"
+    assert (
+        validate(load_config("pacs", {"data.train_domains": "photo"})).data.test_domains
+        == "art_painting,cartoon,sketch"
+    )
+    with pytest.raises(UserError, match=r"Leave data\.test_domains out"):
+        load_config("pacs", {"data.train_domains": "photo", "data.test_domains": "sketch"})

@@ -18,7 +18,7 @@ from con2em_jax import UserError
 from con2em_jax.data.images.crops import Cropper
 from con2em_jax.data.images.decoding import decode
 from con2em_jax.data.pipeline.batches import read_ahead
-from con2em_jax.data.pipeline.splits import split, split_rows, split_seed
+from con2em_jax.data.pipeline.splits import domainbed_seed, split, split_rows
 from con2em_jax.data.sources.catalog import find_targets
 from con2em_jax.data.sources.locate import find_collection
 from con2em_jax.data.sources.options import Options
@@ -34,7 +34,7 @@ PACS_ARCHIVES = os.environ.get("CON2EM_PACS_ARCHIVES")
 def test_split_seeds_and_sizes_are_domainbeds():
     for trial, domains in enumerate(toys.reference("pacs_splits").values()):
         for index, expected in enumerate(domains.values()):
-            assert split_seed(trial, index) == expected["seed"]
+            assert domainbed_seed(trial, index) == expected["seed"]
             parts = split_rows(expected["in"] + expected["out"], trial, index)
             assert [len(rows) for rows in parts] == [expected["in"], expected["out"]]
 

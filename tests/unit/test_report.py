@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import dataclasses
 import html.parser
 import json
 import re
@@ -291,10 +292,10 @@ def test_latex_tables_have_labels_of_their_own_and_the_best_figures_in_bold(tmp_
 
 
 def test_domainbeds_records_tell_a_grids_candidates_apart_and_leave_out_unfinished_runs(tmp_path):
-    write_run(tmp_path, val=(0.1, 0.2), test=(0.3, 0.4))
-    write_run(tmp_path, train__learning_rate=7)
-    write_run(tmp_path, train__learning_rate=7, targets=[1])
-    write_run(tmp_path, trial=1, marker="lock")
+    write_run(tmp_path, dataset="PACS", val=(0.1, 0.2), test=(0.3, 0.4))
+    write_run(tmp_path, dataset="PACS", train__learning_rate=7)
+    write_run(tmp_path, dataset="PACS", train__learning_rate=7, targets=[1])
+    write_run(tmp_path, dataset="PACS", trial=1, marker="lock")
     lines = list(map(json.loads, outputs.for_domainbed(find_runs(tmp_path)[0]).splitlines()))
     found = [(line["args"]["output_dir"], line["args"]["hparams_seed"], line["step"]) for line in lines]
     assert found == [("run000", 0, 1), ("run000", 0, 2), ("run001", 1, 1), ("run002", 1, 1)]
@@ -306,3 +307,19 @@ def test_domainbeds_records_tell_a_grids_candidates_apart_and_leave_out_unfinish
     (tmp_path / "report" / outputs.DOMAINBED_RECORDS).write_text(outputs.for_domainbed(find_runs(tmp_path)[0]))
     (tmp_path / "report" / outputs.INDEX).touch()
     assert Report.of(tmp_path).as_text() == before
+
+
+def test_domainbeds_records_name_only_data_sets_that_it_has(tmp_path):
+    for dataset in ("PACS", "RotatedDigits"):
+        write_run(tmp_path, dataset=dataset)
+    pacs, digits = find_runs(tmp_path)[0]
+    (line,) = outputs.for_domainbed([dataclasses.replace(pacs, dataset="PACS (short)"), digits]).splitlines()
+    assert {"dataset": "PACS", "algorithm": "ERM (short)"}.items() <= json.loads(line)["args"].items()
+
+
+def test_ones_own_data_goes_by_its_title_or_its_folder_also_once_it_has_moved(tmp_path):
+    write_run(tmp_path, data__root="/here/tiles")
+    write_run(tmp_path, data__root="/there/copy", trial=1)
+    write_run(tmp_path, data__root="/here/xrays.csv", data="1" * 64)
+    write_run(tmp_path, data__root="/here/3", data="2" * 64, data__title="Leaves")
+    assert [table.dataset for table in Report.of(tmp_path).tables[::2]] == ["tiles", "xrays", "Leaves"]

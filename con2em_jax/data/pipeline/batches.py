@@ -59,6 +59,7 @@ class Draw(NamedTuple):
     row: int
     label: int
     rng: np.random.Generator  # for its augmentation
+    number: int  # among the examples of all the parts
 
 
 class Crops(NamedTuple):
@@ -67,6 +68,7 @@ class Crops(NamedTuple):
     canvases: jax.Array  # uint8 [devices, N, b, size, size, 3]
     extents: jax.Array | None  # [devices, N, b, 3], as `enlarge` takes them, or None if all crops fill their canvases
     labels: jax.Array  # [devices, N, b]
+    ids: tuple[jax.Array, ...] = ()  # one array [devices, N, b] if they are asked for
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ class Sampler:
     devices: Devices
     class_balanced: bool = False  # whether each class of a domain is as likely as the others, rather than each image
     views: int = 1  # how many crops an image gives; several get an axis of their own, after b
+    with_ids: bool = False  # whether each example's number follows the labels
 
     def crops(self, pictures: Pictures, cropper: Cropper, step: int) -> Crops:
         """Cuts this step's crops on the host, and puts them on the devices."""
@@ -98,29 +101,36 @@ class Sampler:
             canvases[index][:height, :width], extents[index] = crop.pixels, (height, width, crop.mirrored)
 
         are_full = (extents[..., :2] == size).all()
-        return self.devices.distribute(Crops(canvases, None if are_full else extents, labels))  # type: ignore[arg-type]
+        on_host: Any = canvases, None if are_full else extents, labels, self._ids(examples, labels.shape)
+        return self.devices.distribute(Crops(*on_host))
 
-    def images(self, crops: Crops) -> tuple[jax.Array, jax.Array]:
+    def images(self, crops: Crops) -> tuple[jax.Array, ...]:
         """Enlarges the crops on the devices, to uint8 [devices, N, b, size, size, 3] and labels [devices, N, b]."""
-        canvases, extents, labels = crops
-        return canvases if extents is None else _enlarger(self.devices)(canvases, extents), labels
+        canvases, extents, labels, ids = crops
+        return canvases if extents is None else _enlarger(self.devices)(canvases, extents), labels, *ids
 
-    def features(self, by_domain: Sequence[np.ndarray], step: int) -> tuple[Any, Any]:
+    def features(self, by_domain: Sequence[np.ndarray], step: int) -> tuple[Any, ...]:
         """Returns this step's stored features [devices, N, b, F] and labels [devices, N, b]."""
         examples, labels = self.draw(step)
         features = np.array([by_domain[example.domain][example.row] for example in examples])
-        return self.devices.distribute((features.reshape(*labels.shape, -1), labels))
+        return self.devices.distribute(
+            (features.reshape(*labels.shape, -1), labels, *self._ids(examples, labels.shape))
+        )
 
     def draw(self, step: int) -> tuple[list[Draw], np.ndarray]:
         """Draws this host's examples, and returns them with their labels [devices, N, b], in one order."""
         places, examples = self.devices.places(self.batch_size), []
         shape = (len(places), len(self.parts), places.shape[1])
+        firsts = np.cumsum([0, *(len(part.rows) for part in self.parts)])
         for device, source, i in np.ndindex(shape):
             part, rng = self.parts[source], np.random.default_rng([self.seed, step, source, int(places[device, i])])
             pool = part.by_class[rng.integers(len(part.by_class))] if self.class_balanced else range(len(part.rows))
             pick = pool[rng.integers(len(pool))]
-            examples.append(Draw(part.domain, part.rows[pick], part.labels[pick], rng))
+            examples.append(Draw(part.domain, part.rows[pick], part.labels[pick], rng, firsts[source] + pick))
         return examples, np.array([example.label for example in examples], np.int32).reshape(shape)
+
+    def _ids(self, examples: Sequence[Draw], shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+        return (np.array([example.number for example in examples], np.int32).reshape(shape),) if self.with_ids else ()
 
 
 @functools.cache

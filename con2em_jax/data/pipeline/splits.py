@@ -60,15 +60,15 @@ def places_of(parts: Iterable[Part]) -> set[Place]:
     return {(part.domain, row) for part in parts for row in part.rows.tolist()}
 
 
-def split_seed(trial: int, domain: int) -> int:
-    """Returns DomainBed's seed for the split of a domain in a trial."""
-    return int(hashlib.md5(str((trial, domain)).encode(), usedforsecurity=False).hexdigest(), 16) % 2**31
+def domainbed_seed(*parts: int | str) -> int:
+    """Returns the seed that DomainBed derives from these values, as for a domain's split from (trial, domain)."""
+    return int(hashlib.md5(str(parts).encode(), usedforsecurity=False).hexdigest(), 16) % 2**31
 
 
 def split_rows(size: int, trial: int, domain: int, holdout: float = HOLDOUT) -> tuple[np.ndarray, np.ndarray]:
     """Returns the rows of the in part and of the out part. However small the domain, the out part gets one."""
     rows = np.arange(size)
-    np.random.RandomState(split_seed(trial, domain)).shuffle(rows)
+    np.random.RandomState(domainbed_seed(trial, domain)).shuffle(rows)
     cut = max(1, int(holdout * size))
     return rows[cut:], rows[:cut]
 
@@ -86,7 +86,7 @@ def split_groups(
         return split_rows(len(groups), trial, domain, holdout)
     members: dict[str | int, list[int]] = names.gathered(range(len(groups)), lambda row: groups[row] or row)
     keys = list(members)
-    shuffled = [keys[index] for index in np.random.RandomState(split_seed(trial, domain)).permutation(len(keys))]
+    shuffled = [keys[index] for index in np.random.RandomState(domainbed_seed(trial, domain)).permutation(len(keys))]
     wanted = max(1, int(holdout * len(groups)))
 
     def choose(free: list[str | int], out: set[str | int]) -> set[str | int]:

@@ -76,6 +76,18 @@ BENCHMARKS = {
     "rotated_mnist": Benchmark(
         "RotatedMNIST", "MNIST", 10, {"0": 11_667, "15": 11_667, "30": 11_667, "45": 11_667, "60": 11_666, "75": 11_666}
     ),
+    "sviro": Benchmark(
+        "SVIRO",
+        "sviro",
+        7,
+        dict.fromkeys(["aclass", "escape", "hilux", "i3", "lexus", "tesla", "tiguan", "tucson", "x5", "zoe"]),
+    ),
+    **{
+        f"spawrious_{task.lower()}": Benchmark(
+            f"Spawrious{task}", "spawrious224", 4, {"Test": None, "SC_group_1": 12_672, "SC_group_2": 12_672}
+        )
+        for task in ("O2O_easy", "O2O_medium", "O2O_hard", "M2M_easy", "M2M_medium", "M2M_hard")
+    },
     "camelyon17": _of_wilds(
         "Camelyon17", "camelyon17_v1.0", 2, [f"hospital_{n}" for n in (0, 3, 4)], (302_436, 34_904, 85_054), "accuracy"
     ),
@@ -113,14 +125,25 @@ def official_metric(name: str) -> str:
 
 def find_targets(names: str, domains: Sequence[str]) -> list[int]:
     """Returns the indices of `data.test_domains`, which is one name or several between commas."""
+    wanted = _named(names, domains)
+    if wanted == set(domains):
+        raise UserError("data.test_domains names every domain. Leave at least one to train on.")
+    return [index for index, domain in enumerate(domains) if domain in wanted]
+
+
+def all_but(sources: str, domains: Sequence[str]) -> str:
+    """Returns the `data.test_domains` that leave only these `data.train_domains` to train on."""
+    wanted = _named(sources, domains)
+    return ",".join(domain for domain in domains if domain not in wanted)
+
+
+def _named(names: str, domains: Sequence[str]) -> set[str]:
     names = unicodedata.normalize("NFC", names)
     wanted = [names] if names in domains else [name.strip() for name in names.split(",") if name.strip()]
     for name in wanted:
         if name not in domains:
             raise unknown_name("domain", name, domains)
-    if set(wanted) == set(domains):
-        raise UserError("data.test_domains names every domain. Leave at least one to train on.")
-    return [index for index, domain in enumerate(domains) if domain in wanted]
+    return set(wanted)
 
 
 def default_root() -> Path:

@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 
 from con2em_jax.base.errors import UserError
 from con2em_jax.base.text import printable, some
-from con2em_jax.data.sources import catalog, first_rules, folders, generated, names, plain, user_data, wilds
+from con2em_jax.data.sources import catalog, first_rules, folders, generated, names, plain, spawrious, user_data, wilds
 from con2em_jax.data.sources.catalog import BENCHMARKS, FROM_MNIST, OOD_TEST, OOD_VALIDATION, bare, official_metric
 from con2em_jax.data.sources.examples import Collection
 from con2em_jax.data.sources.options import Options, parse_targets
@@ -58,6 +58,8 @@ def find_benchmark(name: str, root: Path, trial: int = 0, as_torchvision: bool =
     """Lists the benchmark's examples, or returns None if it is not in or beneath `root`."""
     if official_metric(name):
         return wilds.find(name, root)
+    if name in spawrious.TASKS:
+        return spawrious.find(name, root)
     if name in FROM_MNIST:
         if not (files := generated.find_mnist(root)):
             return None
@@ -92,6 +94,11 @@ def how_to_get(name: str) -> str:
     if benchmark.official_metric:
         return (
             f'WILDS\'s package fetches it: wilds.get_dataset("{name}", download=True, root_dir=FOLDER).'
+            f" Then set --config.data.root to the folder that holds {benchmark.folder}."
+        )
+    if name == "sviro" or name in spawrious.TASKS:
+        return (
+            "DomainBed's script `download` fetches it."
             f" Then set --config.data.root to the folder that holds {benchmark.folder}."
         )
     wanted = "MNIST's four files" if name in FROM_MNIST else f"the folders {', '.join(benchmark.domains)}"

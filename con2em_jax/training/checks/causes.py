@@ -31,9 +31,9 @@ _BY_TEXT = {
         "A function has the wrong arguments. They are build(parts, and each setting by its name), and for minimise"
         " loss(params, state, batch, draws), init(key) and draw(key, batch)."
     ),
-    "'NoneType' object is not subscriptable|tuple index out of range": (
-        "If that is parts.pretrained, parts.views or parts.stage_widths, ask for it with Method(keeps_pretrained=,"
-        " views=, needs_stages=)."
+    "'NoneType' object (is not subscriptable|has no attribute)|tuple index out of range": (
+        "If that is parts.pretrained, parts.views, parts.stage_widths or parts.teacher, ask for it with"
+        " Method(keeps_pretrained=, views=, needs_stages=, needs_teacher=)."
     ),
     "shape|broadcast|dimension": (
         "Labels are [N, B], features [N, B, F], and batch.images is this device's share [N, b, H, W, C], which"

@@ -18,7 +18,7 @@ from con2em_jax.storage.checkpoints import PREDICTOR, TRAINING, Checkpoints
 from con2em_jax.training.checks import causes, toy_problem
 from con2em_jax.training.checks.trial import STEPS, History, Trial, learned, named
 from con2em_jax.training.configure import declaration
-from con2em_jax.training.requirements import works_on_images
+from con2em_jax.training.requirements import IDLE_PREDICTOR, works_on_images
 from con2em_jax.training.step import TrainState
 
 ENOUGH = 0.9  # the accuracy that counts as learned
@@ -229,6 +229,29 @@ def _multiplies_precisely(trial: Trial) -> None:
     if rough := sum("dot_general" in line and "HIGHEST" not in line for line in trial.lowered.as_text().splitlines()):
         cure = 'Give jnp.matmul, jnp.einsum and nn.Dense precision="highest", which @ cannot take.'
         raise _Remark("warning", f"{rough} of the step's matrix products would keep only three digits on a GPU. {cure}")
+
+
+@_check("a prediction depends only on what it may")
+def _predicts_soundly(trial: Trial) -> None:
+    if not trial.method.predict:
+        raise _Remark("skipped", "It has no predictor of its own.")
+    images, _ = trial.new_pictures
+    is_real = np.arange(len(images)) < len(images) // 2 + 1
+    with_others = np.where(is_real[:, None, None, None], images, 3 * images[0])
+    first, second = (trial.logits(trial.end, batch, is_real)[is_real] for batch in (images, with_others))
+    if not np.allclose(first, second, rtol=1e-4, atol=1e-6, equal_nan=True):
+        raise UserError(
+            "The logits change with the padding at the end of a query, so the score would depend on the number of"
+            " images at once. Weigh every mean over the images by query.real."
+        )
+    among_all = trial.logits(trial.end, images)
+    if not trial.method.test_batch and not np.allclose(first, among_all[is_real], rtol=1e-4, atol=1e-6, equal_nan=True):
+        raise UserError(
+            "An image's logits depend on the other images of its query, so the score would move with train.microbatch."
+            " Declare how many a query has, as with Method(test_batch=64)."
+        )
+    if np.allclose(among_all, trial.logits_of_head(trial.end, images), rtol=1e-6, atol=1e-9):
+        raise _Remark("warning", IDLE_PREDICTOR)
 
 
 @_check("it learns")

@@ -21,6 +21,7 @@ _SETTINGS = {
     "data.image_size": SIDE,
     "model.backbone": toy_encoder.__file__,
     "model.weights": "none",
+    "model.teacher": "none",
     "model.dtype": "float32",
     "model.dropout": 0.1,
     "model.frozen": False,

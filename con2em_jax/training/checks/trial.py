@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from con2em_jax.base.errors import UserError
-from con2em_jax.inference.predictor import encoder_variables
+from con2em_jax.inference.predictor import encoder_variables, head_on_features
 from con2em_jax.methods import find_method
 from con2em_jax.methods.contract import Learned, Query
 from con2em_jax.runtime import programs
@@ -21,6 +21,7 @@ from con2em_jax.training.checks import toy_encoder, toy_problem
 from con2em_jax.training.checks.toy_problem import CLASSES, RATE, Batches
 from con2em_jax.training.loop import pmap_step
 from con2em_jax.training.options.option import AnyTrainer, amended, plain, with_passes
+from con2em_jax.training.options.teacher import teacher_weights
 from con2em_jax.training.setup import Setup, unchanged
 from con2em_jax.training.step import TrainState
 
@@ -40,6 +41,7 @@ class Stepper:
 
     def __init__(self, trainer: AnyTrainer, num_devices: int) -> None:
         self.devices, self._views = Devices(tuple(jax.devices()[:num_devices])), plain(trainer).views
+        self._has_ids = bool(plain(trainer).num_examples)
         self.update = pmap_step(trainer, self.devices)
 
     def last(self, state: TrainState, batches: Batches) -> TrainState:
@@ -65,6 +67,8 @@ class Stepper:
         """Splits arrays [N, B, ...] into [devices, N, b, ...]. A further view is the picture moved sideways."""
         if self._views > 1:
             batch = np.stack([np.roll(batch[0], view, axis=3) for view in range(self._views)], axis=2), batch[1]
+        if self._has_ids:  # each place of the batch counts as one example
+            batch = *batch, np.arange(batch[1].size, dtype=np.int32).reshape(batch[1].shape)
         return self.devices.distribute(tuple(np.swapaxes(x[:, self.devices.places(x.shape[1])], 0, 1) for x in batch))
 
 
@@ -86,7 +90,7 @@ class Trial:
         self.method = find_method(self.name)
         num_domains, batch_size = self.shape = max(3, self.method.min_domains), self.config.train.batch_size
         self.batches = toy_problem.any_classes(STEPS, self.shape)
-        self.setup = Setup(self.config, num_domains, CLASSES)
+        self.setup = Setup(self.config, num_domains, CLASSES, num_examples=num_domains * batch_size)
         trainer = with_passes(self.setup.trainer, stem_width=toy_encoder.WIDTH)
         self.trainer = self.setup.trainer = amended(trainer, augment=unchanged)
 
@@ -151,18 +155,37 @@ class Trial:
         config.model.update(frozen=True, batch_norm="frozen", lora_rank=0)
         config.train.layer_decay = 1.0
         share = (self.shape[0], -(-self.shape[1] // DEVICES))
-        batch = np.zeros((*share, plain(self.trainer).encoder.num_features)), np.zeros(share, np.int32)
+        labels_and_ids = [np.zeros(share, np.int32)] * (2 if self.method.needs_ids else 1)
+        batch = np.zeros((*share, plain(self.trainer).encoder.num_features)), *labels_and_ids
         with jax.enable_x64(False):
             setup = Setup(config, self.shape[0], CLASSES)
             jax.make_jaxpr(setup.trainer.step, axis_env=[(AXIS, DEVICES)])(setup.shapes(), batch)
 
+    @functools.cached_property
+    def new_pictures(self) -> tuple[np.ndarray, np.ndarray]:
+        """Images [n, H, W, C] and labels [n] that no step has seen."""
+        images, labels = map(np.stack, zip(*toy_problem.any_classes(4, self.shape, seed=1), strict=True))
+        return images.reshape(-1, *images.shape[3:]), labels.ravel()
+
+    def logits(self, state: TrainState, images: np.ndarray, is_real: np.ndarray | None = None) -> np.ndarray:
+        """Returns the answers [n, K] of the method's predictor."""
+        is_real = np.ones(len(images), bool) if is_real is None else is_real
+        logits = np.asarray(self._predict(self.trainer.variables(jax.device_get(state)), images, is_real))
+        if logits.shape != (len(images), CLASSES):
+            raise UserError(f"predict gave {list(logits.shape)} for {len(images)} images. Return logits [n, K].")
+        return logits
+
+    def logits_of_head(self, state: TrainState, images: np.ndarray) -> np.ndarray:
+        """Returns the answers [n, K] that the method would give without a predictor, or NaN if it could give none."""
+        if self.method.extra_channels:
+            return np.full((len(images), CLASSES), np.nan)
+        predict = programs.shared(jax.jit, programs.Partial(_predict, self.setup.encoder.module, head_on_features, 1))
+        return np.asarray(predict(self.trainer.variables(jax.device_get(state)), images, np.ones(len(images), bool)))
+
     def score(self, state: TrainState) -> ToyScore:
         """Scores the method's predictor on new pictures."""
-        images, labels = map(np.stack, zip(*toy_problem.any_classes(4, self.shape, seed=1), strict=True))
-        images, labels = images.reshape(-1, *images.shape[3:]), labels.ravel()
-        logits = np.asarray(self._predict(self.trainer.variables(jax.device_get(state)), images))
-        if logits.shape != (len(labels), CLASSES):
-            raise UserError(f"predict gave {list(logits.shape)} for {len(labels)} images. Return logits [n, K].")
+        images, labels = self.new_pictures
+        logits = self.logits(state, images)
         with np.errstate(invalid="ignore"):
             losses = np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(labels)), labels]
         return ToyScore(float(np.mean(logits.argmax(axis=1) == labels)), float(losses.mean()))
@@ -195,7 +218,8 @@ class Trial:
         # The head is drawn by NumPy, which spares compiling JAX's generator for each method.
         rng, width = np.random.default_rng(0), plain(self.trainer).encoder.num_features
         head = {"kernel": rng.uniform(-1, 1, (width, CLASSES)) / np.sqrt(width), "bias": np.zeros(CLASSES)}
-        state = self.setup.fresh_state(None, head)
+        teacher = teacher_weights(self.config, self.setup.teacher, [""] * CLASSES) if self.setup.teacher else None
+        state = self.setup.fresh_state(None, head, teacher)
         return jax.tree.map(lambda x: x.astype(float) if self.in_float64 and x.dtype.kind == "f" else x, state)
 
 
@@ -209,9 +233,11 @@ def named(tree: Any) -> dict[str, Any]:
     return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(tree)}
 
 
-def _predict(encoder: Any, predict: Any, batch_size: int, variables: dict[str, Any], images: jax.Array) -> jax.Array:
+def _predict(
+    encoder: Any, predict: Any, batch_size: int, variables: dict[str, Any], images: jax.Array, real: jax.Array
+) -> jax.Array:
     encode = functools.partial(encoder.apply, encoder_variables(variables))
-    return predict(variables["params"], Query(images, jax.numpy.ones(len(images), bool), encode, batch_size))
+    return predict(variables["params"], Query(images, real, encode, batch_size))
 
 
 def _global_generators() -> Any:

@@ -5,33 +5,28 @@ a tenth of the way to its mean and unbiased variance.
 """
 
 import functools
-import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax import traverse_util
 
+from con2em_jax.encoders.live_norm import STATISTICS, Path, with_moments
 from con2em_jax.encoders.precision import widen
 from con2em_jax.methods.contract import Metrics
 from con2em_jax.training.options.option import Option, around_encoder
 from con2em_jax.training.passes import Forward, Pass
 from con2em_jax.training.step import Share, TrainState
 
-STATISTICS, MOMENTUM = "batch_stats", 0.1
-Path = tuple[str, ...]
+MOMENTUM = 0.1
 
 
 @dataclass(frozen=True)
 class LiveNorm(Option):
-    """Reaches Flax's `BatchNorm`, and any layer that takes an argument `moments`.
-
-    A layer with parameters among the `frozen` paths goes on using its stored statistics.
-    """
+    """A layer with parameters among the `frozen` paths goes on using its stored statistics."""
 
     frozen: frozenset[Path] = frozenset()
 
@@ -41,27 +36,13 @@ class LiveNorm(Option):
         running = jax.tree.map(jax.new_ref, traverse_util.flatten_dict(state.stats[STATISTICS]))
 
         def with_live_norm(forward: Forward, pass_: Pass, images: jax.Array, **arguments: Any) -> Any:
-            with nn.intercept_methods(functools.partial(self._intercept, pass_, running)):
+            with with_moments(functools.partial(_moments, pass_, running), self.frozen):
                 features, _ = forward(pass_, images, mutable=STATISTICS, **arguments)
             return features
 
         state, metrics = around_encoder(self.inner, with_live_norm).step(state, share)
         moved = traverse_util.unflatten_dict({path: statistic[...] for path, statistic in running.items()})
         return state._replace(stats=state.stats | {STATISTICS: moved}), metrics
-
-    def _intercept(
-        self, pass_: Pass, running: Mapping[Path, Any], call: Callable[..., Any], args: Any, kwargs: Any, context: Any
-    ) -> Any:
-        layer = context.module
-        if context.method_name != "__call__" or any(path[:-1] == layer.path for path in self.frozen):
-            return call(*args, **kwargs)
-        moments = functools.partial(_moments, pass_, running, layer.path)
-        if isinstance(layer, nn.BatchNorm):  # it is to find the batch's moments where it looks for the stored ones
-            for name, value in zip(("mean", "var"), moments(args[0]), strict=True):
-                layer.put_variable(STATISTICS, name, value)
-        elif "moments" in inspect.signature(context.orig_method).parameters:
-            kwargs = kwargs | {"moments": moments}
-        return call(*args, **kwargs)
 
 
 def _moments(pass_: Pass, running: Mapping[Path, Any], layer: Path, maps: jax.Array) -> tuple[jax.Array, jax.Array]:
