@@ -56,9 +56,10 @@ def without_paths(recorded: RecordedRun) -> RecordedRun:
     def cleaned(settings: dict | None) -> dict | None:
         if settings is None:
             return None
-        if settings.get("data.root") and settings.get("data.name", "folder") in USER_DATA:
-            settings = settings | {"data.title": settings.get("data.title") or Path(settings["data.root"]).stem}
+        own_data = settings.get("data.root") if settings.get("data.name", "folder") in USER_DATA else None
         settings = settings | {key: "" for key in FOLDERS if key in settings}
+        if own_data:
+            settings["data.root"] = Path(own_data).name  # by which a report tells several apart
         for key in (*CODE_SETTINGS, "model.weights"):
             if settings.get(key, "").startswith(("/", "~")):
                 settings[key] = Path(settings[key]).name

@@ -94,11 +94,13 @@ def _read(located: tuple[str, Path]) -> tuple[str, str, Run | None]:
 
 
 def _with_titles(runs: list[Run]) -> list[Run]:
-    """Names a user's data by its `data.title`, or else by its folder. The same pictures always get one name."""
+    """Names a user's data by its `data.title`, or among several data sets by its folder, also if it has moved."""
     own = [run for run in runs if run.stored.get("data.name") in USER_DATA]
+    by_content = grouped(own, lambda run: run.conditions["data"])
     titles: dict[Run, str] = {}
-    for alike in grouped(own, lambda run: run.conditions["data"]).values():
-        names = [run.stored["data.title"] for run in alike] + [Path(run.stored["data.root"]).stem for run in alike]
+    for alike in by_content.values():
+        names = [run.stored["data.title"] for run in alike]
+        names += [Path(run.stored["data.root"]).stem for run in alike if len(by_content) > 1]
         if title := next(filter(None, names), ""):
             titles |= {run: run.dataset.replace(run.benchmark, run.stored["data.title"] or title, 1) for run in alike}
     return [dataclasses.replace(run, dataset=titles[run]) if run in titles else run for run in runs]

@@ -130,9 +130,11 @@ def _by_own_cells(
     """
     whitening, one_hot = site.cells.whitening, np.eye(by_model.shape[1], dtype=np.float32)
     labelled, others = site.points[rows], site.points[unlabelled]
-    priors = _PRIOR_PICTURES * (expected_means - site.origin) @ whitening
+    expected = (expected_means - site.origin) @ whitening
+    prior_pictures = np.where(_are_contradicted(expected, labelled, classes), 0, np.float32(_PRIOR_PICTURES))
+    priors = prior_pictures[:, None] * expected
     sums = widened(priors.T, len(one_hot)).T + one_hot[classes].T @ labelled
-    counts = widened(np.full(len(priors), _PRIOR_PICTURES, np.float32), len(one_hot)) + one_hot[classes].sum(axis=0)
+    counts = widened(prior_pictures, len(one_hot)) + one_hot[classes].sum(axis=0)
     counts = np.maximum(counts, 1)  # for a new class whose labels are all held out
 
     residuals = labelled - (sums / counts[:, None])[classes]
@@ -152,6 +154,16 @@ def _by_own_cells(
 
     kernel = whitening @ rounded(means).T
     return Linear(kernel, -site.origin @ kernel - np.sum(means**2, axis=1) / 2).scaled(scale)
+
+
+def _are_contradicted(means: np.ndarray, labelled: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Marks each of K classes whose several `labelled` points [m, F] all lie nearer to other `means` [K, F].
+
+    Such a class is another thing at this site, and what it was elsewhere would only mislead.
+    """
+    nearest = np.argmax(labelled @ means.T - np.sum(means**2, axis=1) / 2, axis=1)
+    is_of_class = classes == np.arange(len(means))[:, None]  # [K, m]
+    return (is_of_class.sum(axis=1) >= _PRIOR_PICTURES) & ~(is_of_class & (nearest == classes)).any(axis=1)
 
 
 def _spread(means: np.ndarray, kernel: np.ndarray) -> float:

@@ -112,7 +112,7 @@ def test_an_export_holds_no_path_and_no_setting(photos, exported):
 
 def test_an_export_predicts_without_its_function_or_the_libraries_of_training(finished, exported, photos, tmp_path):
     export(exported, tmp_path)
-    assert sorted(map(str, toys.contents(tmp_path))) == ["model.json", "variables.safetensors"]
+    assert sorted(map(str, toys.contents(tmp_path))) == ["model.json", "model_card.md", "variables.safetensors"]
     source = f"""
 import sys
 sys.modules.update(dict.fromkeys(["tensorflow_datasets", "grain", "orbax"]))  # so that importing them fails
@@ -127,7 +127,8 @@ main(["predict", "--workdir={tmp_path}", "{photos}/south"])
 
 def test_an_export_is_scored_on_new_images_as_its_run_is(finished, exported, photos):
     of_run, of_export = (evaluate(folder, data=photos / "south") for folder in (finished, exported))
-    assert (of_export["step"], of_export["by_domain"]) == (of_run["step"], of_run["by_domain"])
+    assert of_export["step"] == of_run["step"]
+    toys.assert_same_scores(of_export["by_domain"], of_run["by_domain"])
     assert of_export["test_images"] == {"south": 21}
     with pytest.raises(UserError, match="Name some with --data"):
         evaluate(exported)

@@ -131,8 +131,9 @@ def test_the_page_lists_the_methods_that_refuse_a_run(row, refuses):
 
 
 def test_the_loop_and_the_step_name_no_method():
+    names = [name for name in METHODS if name != "swad"]  # which is named after the option that it turns on
     for path in (toys.REPOSITORY / "con2em_jax/training").glob("*.py"):
-        assert not re.search(rf"""["'.]({"|".join(METHODS)})\b""", path.read_text(encoding="utf-8")), path
+        assert not re.search(rf"""["'.]({"|".join(names)})\b""", path.read_text(encoding="utf-8")), path
 
 
 @pytest.mark.parametrize("name", METHODS)

@@ -85,7 +85,12 @@ def test_a_model_and_its_export_give_the_outputs_that_follow_from_its_features(m
 
     save_model(model, origin, tmp_path / "fit")
     export(tmp_path / "fit", tmp_path / "export", backbone=BACKBONE)
-    assert sorted(map(str, toys.contents(tmp_path / "export"))) == ["cells.safetensors", "model.jax", "model.json"]
+    assert sorted(map(str, toys.contents(tmp_path / "export"))) == [
+        "cells.safetensors",
+        "model.jax",
+        "model.json",
+        "model_card.md",
+    ]
     assert str(toys.REPOSITORY).encode() not in b"".join(toys.contents(tmp_path / "export").values())
     for loaded in (restore(tmp_path / "fit", backbone=BACKBONE), restore(tmp_path / "export")):
         for found, wanted in zip(outputs(loaded), expected, strict=True):

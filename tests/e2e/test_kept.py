@@ -124,7 +124,7 @@ def test_notes_on_wrong_labels_outlive_refits_and_an_untouched_list_is_replaced(
     Path("sites/east/blue/blue0.png").rename("sites/east/green/blue0.png")
     for _ in range(2):
         assert "in wrong_labels_2.csv" in fit_images("sites", "fit", SMALL)["verdict"]
-    assert {path.name: path.read_text() for path in Path("fit").glob("*.csv")} == {
+    assert {path.name: path.read_text() for path in Path("fit").glob("wrong*.csv")} == {
         listed.name: noted,
         "wrong_labels_2.csv": first,
     }

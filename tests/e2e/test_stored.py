@@ -128,7 +128,7 @@ def test_an_earlier_export_is_replaced_by_its_own_model_alone_and_its_files_go(e
     with pytest.raises(UserError, match="the export of another model"):
         export("run", "export", backbone="tiny.py")
     export("fit", "export", backbone="tiny.py")
-    assert sorted(map(str, toys.contents(Path("export")))) == ["model.jax", "model.json", "notes.txt"]
+    assert sorted(map(str, toys.contents(Path("export")))) == ["model.jax", "model.json", "model_card.md", "notes.txt"]
     np.testing.assert_allclose(probabilities("export"), expected["probabilities"]["export"], atol=1e-5)
 
 
@@ -172,6 +172,7 @@ def test_a_sweep_goes_on_to_the_table_that_it_would_have_had(release, enter):
     if "changes" not in expected["table"]["rows"][0]:  # release 0.2 lacked these too
         assert "no colour jitter" in table["rows"][0].pop("changes")
         assert all(caveat.pop("mark") for caveat in table["caveats"])
+    assert table["rows"][0].pop("log_loss")["n"] == table["rows"][0].pop("calibration_error")["n"] == 1  # the new run's
     assert table == expected["table"]
 
 

@@ -84,7 +84,7 @@ def test_a_run_selects_by_the_official_metric_and_tests_on_the_whole_split(fmow)
 def test_a_report_shows_the_official_metric(fmow):
     summary, report = json.loads((fmow / "summary.json").read_text()), Report.of(fmow)
     official, cell = summary["test_worst_group_accuracy"], summary["test_worst_cell_accuracy"]
-    table, worst = report.grids
+    table, worst, _ = report.grids
     assert official != (accuracy := summary["test_accuracy"]["ood_test"])
     assert (table.header[1:3], table.rows[0][1]) == (["ood_test", "Avg"], f"{100 * official:.1f}")
     assert "official metric, worst-group accuracy" in report.as_text()
