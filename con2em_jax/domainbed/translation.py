@@ -35,6 +35,8 @@ def translate(flags: argparse.Namespace) -> tuple[str, dict[str, Any]]:
         raise unknown_name(f"hyperparameter of {flags.algorithm}", unknown[0], [*known, *_SWITCHES])
     if method == "transfer" and flags.hparams_seed and "gda" not in hparams:
         raise UserError('DomainBed\'s search sets gda for Transfer, which we lack. Add "gda": false to --hparams.')
+    if method == "adrmx" and dataset not in FROM_MNIST and not hparams.get("freeze_bn"):
+        raise UserError("ADRMX's two encoders can't have live batch norm here. Add \"freeze_bn\": true to --hparams.")
 
     domains = list(BENCHMARKS[dataset].domains)
     if not all(0 <= index < len(domains) for index in flags.test_envs):

@@ -11,6 +11,7 @@ from con2em_jax.base.errors import UserError, unknown_name
 from con2em_jax.config.defaults import defaults, flatten
 from con2em_jax.config.files import find_config, get_config
 from con2em_jax.config.setting import Setting, at_least
+from con2em_jax.methods import find_method
 from con2em_jax.storage.workdir import KEEP
 
 _SCALARS = {
@@ -55,7 +56,14 @@ def load_sweep(name: str, flags: Mapping[str, Any], settings: Mapping[str, str])
         raise UserError(f"{path} must define get_config(), which returns a ConfigDict or a list of them.")
     if any("train" in block for block in blocks):
         raise UserError(f"{path} is the config of one run. Name it among a sweep's datasets, as docs/sweeps.md shows.")
-    return [_block(dict(block.items()) | dict(flags), settings, path) for block in blocks]
+    blocks = [_block(dict(block.items()) | dict(flags), settings, path) for block in blocks]
+    # An ablation of a method that --methods leaves out goes with it.
+    return (list(filter(_suits_its_methods, blocks)) or blocks) if "methods" in flags else blocks
+
+
+def _suits_its_methods(block: ConfigDict) -> bool:
+    known = {f"method.{key}" for method in block.methods for key in find_method(method).settings}
+    return known.issuperset(key for key in block.settings | block.grid if key.startswith("method."))
 
 
 def _block(given: dict[str, Any], settings: Mapping[str, str], path: Path) -> ConfigDict:

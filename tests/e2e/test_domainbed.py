@@ -27,7 +27,7 @@ def config_of(line):
 def test_defaults_and_draws_are_domainbeds_and_it_takes_all_their_hyperparameters_back():
     for case, hparams in toys.reference("domainbed_hparams").items():
         algorithm, dataset, draw, trial = case.split()
-        hparams |= (fixed := {"gda": False} if algorithm == "Transfer" else {})
+        hparams |= (fixed := {"Transfer": {"gda": False}, "ADRMX": {"freeze_bn": True}}.get(algorithm, {}))
         line = f"--algorithm {algorithm} --dataset {dataset}"
         drawn = config_of(f"{line} --hparams_seed {draw} --trial_seed {trial} --hparams '{json.dumps(fixed)}'")
         for name, meaning in meanings(drawn["method.name"], {}).items():
@@ -67,6 +67,7 @@ def test_the_network_is_the_one_that_domainbed_builds(hparams, expected):
         ("--dataset pacs", "PACS"),
         ("--algorithm Coral", "CORAL"),
         ("--algorithm Transfer --hparams_seed 1", "gda"),
+        ("--algorithm ADRMX --dataset PACS", "freeze_bn"),
         ("--dataset PACS --test_envs 4", r"3 \(sketch\)"),
         ("--hparams lr=1", "JSON"),
         ("""--hparams '{"vit": true}'""", "vit can only be false"),

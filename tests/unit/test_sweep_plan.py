@@ -171,3 +171,7 @@ def test_time_is_read_as_sbatch_reads_it():
     assert {limit: minutes(limit) for limit in limits} == limits
     with pytest.raises(UserError, match="--time must be"):
         minutes("4h")
+
+
+def test_an_ablation_goes_with_the_method_that_a_flag_leaves_out():
+    assert {job.row for job in plan(load_sweep("digits", {"methods": "erm"}, {}))} == {"digits/erm"}
