@@ -92,8 +92,7 @@ class Run:
     steps: np.ndarray  # [S]
     in_accuracy: np.ndarray  # [S, D] on the in parts, or the official metric if the benchmark has one
     out_accuracy: np.ndarray  # [S, D] on the out parts
-    worst: dict[str, np.ndarray]  # [S] for each worst-case figure, the least over the targets
-    calibration: dict[str, np.ndarray]  # [S] for the calibration error and the log loss, the mean over the targets
+    figures: dict[str, np.ndarray]  # [S] over the targets: the least of a worst case, and the mean of a calibration
     validation: np.ndarray  # [S]
     loss: np.ndarray  # [S]
     step_time: np.ndarray  # [S]
@@ -128,8 +127,9 @@ def make_run(recorded: RecordedRun, name: str, location: Location) -> Run:
     def columns(*keys: str) -> np.ndarray:
         return np.array([[line.get(key, np.nan) for line in lines] for key in keys], float).T
 
-    def on_targets(figure: str) -> np.ndarray:
-        return columns(*(FIGURES[figure].key(target, "in") for target in targets))
+    def over_targets(figure: str) -> np.ndarray:
+        by_target = columns(*(FIGURES[figure].key(target, "in") for target in targets))
+        return by_target.min(axis=1) if figure in WORST else by_target.mean(axis=1)
 
     reported = FIGURES[official_metric(recorded.dataset) or "accuracy"]
     in_accuracy = columns(*(reported.key(domain, "in") for domain in domains))
@@ -157,8 +157,7 @@ def make_run(recorded: RecordedRun, name: str, location: Location) -> Run:
         steps=np.array([line["step"] for line in lines], int),
         in_accuracy=in_accuracy,
         out_accuracy=out_accuracy,
-        worst={figure: on_targets(figure).min(axis=1) for figure in WORST} if targets else {},
-        calibration={figure: on_targets(figure).mean(axis=1) for figure in CALIBRATION} if targets else {},
+        figures={figure: over_targets(figure) for figure in (*WORST, *CALIBRATION)} if targets else {},
         validation=validation,
         loss=loss,
         step_time=step_time,

@@ -61,21 +61,11 @@ class ResultsRow:
 
     def worst(self, columns: Sequence[Targets]) -> dict[str, Mean]:
         """Takes each worst-case figure's least over the columns, and averages the repeats that recorded it in all."""
-        least: dict[str, list[float]] = {}
-        for picks in self._whole_repeats(columns):
-            for figure in WORST:
-                if not np.isnan(value := np.min([pick.run.worst[figure][pick.evaluation] for pick in picks])):
-                    least.setdefault(figure, []).append(value)
-        return {figure: Mean.of(values) for figure, values in least.items()}
+        return self._summed_up(WORST, columns, np.min)
 
     def calibration(self, columns: Sequence[Targets]) -> dict[str, Mean]:
-        """Averages the calibration error and the log loss over the columns, in the repeats that have them in all."""
-        means: dict[str, list[float]] = {}
-        for picks in self._whole_repeats(columns):
-            for figure in CALIBRATION:
-                if not np.isnan(value := np.mean([pick.run.calibration[figure][pick.evaluation] for pick in picks])):
-                    means.setdefault(figure, []).append(value)
-        return {figure: Mean.of(values) for figure, values in means.items()}
+        """Does the same with the mean of the calibration error, and of the log loss."""
+        return self._summed_up(CALIBRATION, columns, np.mean)
 
     def on_domain(self, targets: Targets, domain: int) -> Mean:
         """Averages an entry's repeats on one of its several targets."""
@@ -100,6 +90,14 @@ class ResultsRow:
             return None
         repeats = sorted(set().union(*gains))
         return Difference.of([[column.get(repeat, np.nan) for column in gains] for repeat in repeats])
+
+    def _summed_up(self, figures: Sequence[str], columns: Sequence[Targets], over_columns: Any) -> dict[str, Mean]:
+        by_repeat: dict[str, list[float]] = {}
+        for picks in self._whole_repeats(columns):
+            for figure in figures:
+                if not np.isnan(value := over_columns([pick.run.figures[figure][pick.evaluation] for pick in picks])):
+                    by_repeat.setdefault(figure, []).append(value)
+        return {figure: Mean.of(values) for figure, values in by_repeat.items()}
 
     def _whole_repeats(self, columns: Sequence[Targets]) -> Iterator[list[Pick]]:
         """Yields the picks of each repeat that has one in every column."""

@@ -217,6 +217,13 @@ def test_runs_from_other_first_weights_make_an_ensemble_and_no_average(bare):
     assert used(bare, "ensemble") == JOBS
 
 
+def test_runs_that_need_a_users_encoder_say_that_and_not_that_they_are_too_few(bare):
+    for job in JOBS:
+        toys.amend_identity(bare / job, lambda content: content["config"]["model"].update(backbone="mine.py"))
+    with pytest.raises(UserError, match=r"^Nothing could be combined: the runs need your own code"):
+        command.combine(*flags.parse(["combine", str(bare)]))
+
+
 def test_mistakes_are_named(sweep, tmp_path):
     with pytest.raises(UserError, match="Did you mean 'ensemble'"):
         combine(sweep, ["ensembel"], {})
