@@ -58,12 +58,19 @@ def load_sweep(name: str, flags: Mapping[str, Any], settings: Mapping[str, str])
         raise UserError(f"{path} is the config of one run. Name it among a sweep's datasets, as docs/sweeps.md shows.")
     blocks = [_block(dict(block.items()) | dict(flags), settings, path) for block in blocks]
     # An ablation of a method that --methods leaves out goes with it.
-    return (list(filter(_suits_its_methods, blocks)) or blocks) if "methods" in flags else blocks
+    suited = [block for block in blocks if not unknown_method_keys(block)] if "methods" in flags else []
+    return suited or blocks
 
 
-def _suits_its_methods(block: ConfigDict) -> bool:
-    known = {f"method.{key}" for method in block.methods for key in find_method(method).settings}
-    return known.issuperset(key for key in block.settings | block.grid if key.startswith("method."))
+def method_keys(*methods: str) -> set[str]:
+    """Returns the `method.*` keys that any of these methods has."""
+    return {f"method.{key}" for method in methods for key in find_method(method).settings}
+
+
+def unknown_method_keys(block: ConfigDict) -> list[str]:
+    """Returns the `method.*` keys that a block sets, and that none of its methods has."""
+    known = method_keys(*block.methods)
+    return [key for key in block.settings | block.grid if key.startswith("method.") and key not in known]
 
 
 def _block(given: dict[str, Any], settings: Mapping[str, str], path: Path) -> ConfigDict:

@@ -23,6 +23,7 @@ from con2em_jax.methods.contract import DIGITS, PHOTOS, ByDataset, Method, on_da
 from con2em_jax.reports.runs import read_run
 from con2em_jax.reports.selection import best_pick, best_step
 from con2em_jax.storage import plans
+from con2em_jax.sweeps.definition import method_keys, unknown_method_keys
 from con2em_jax.training.configure import declaration, load_config, validate
 from con2em_jax.training.requirements import check_method
 
@@ -76,9 +77,8 @@ def plan(blocks: Sequence[ConfigDict], folder: Path | None = None) -> list[Job]:
     """Returns all jobs of the sweep in `folder`, the defaults first. Raises for any that could not start."""
     jobs: dict[str, Job] = {}
     for block in blocks:
-        known = {key for method in block.methods for key in _method_keys(method)}
-        if unknown := [key for key in block.settings | block.grid if key.startswith("method.") and key not in known]:
-            raise unknown_name("setting of these methods", unknown[0], sorted(known))
+        if unknown := unknown_method_keys(block):
+            raise unknown_name("setting of these methods", unknown[0], sorted(method_keys(*block.methods)))
         for dataset, method in itertools.product(block.datasets, block.methods):
             for job in _jobs(block, dataset, method, folder):
                 if jobs.setdefault(job.name, job).settings != job.settings:
@@ -148,14 +148,10 @@ def _adapters(block: ConfigDict, method: str) -> tuple[str, ...]:
     return () if find_method(method).predict else names
 
 
-def _method_keys(method: str) -> set[str]:
-    return {f"method.{key}" for key in find_method(method).settings}
-
-
 def _for_method(values: Mapping[str, Any], method: str) -> dict[str, Any]:
     """A `method.*` key applies to the methods that have it."""
-    method_keys = _method_keys(method)
-    return {key: value for key, value in values.items() if key in method_keys or not key.startswith("method.")}
+    known = method_keys(method)
+    return {key: value for key, value in values.items() if key in known or not key.startswith("method.")}
 
 
 def _candidates(block: ConfigDict, method: str, base: Settings, trial: int) -> Candidates:

@@ -15,16 +15,6 @@ from tests.damage import damage
 from tests.fitting import BACKBONE, HOSTILE, NAMING_THE_ENCODER, con2em, fill, rows_of
 
 
-@pytest.fixture
-def fitted(tmp_path_factory):
-    return fitting.solved(tmp_path_factory)
-
-
-@pytest.fixture
-def oslo(fitted, tmp_path):
-    return shutil.copytree(fitted.new_site, tmp_path / "oslo")
-
-
 def test_adapt_asks_for_labels_learns_from_them_and_never_overwrites_them(fitted, oslo, tmp_path, capsys):
     out, paths = tmp_path / "model", sorted(oslo.glob("*/*"))
     command = ["adapt", oslo, f"--workdir={fitted.workdir}", f"--out={out}", NAMING_THE_ENCODER]

@@ -7,18 +7,7 @@ import openpyxl
 import pytest
 
 from con2em_jax import UserError, adapt
-from tests import fitting
 from tests.fitting import BACKBONE, fill
-
-
-@pytest.fixture
-def fitted(tmp_path_factory):
-    return fitting.solved(tmp_path_factory)
-
-
-@pytest.fixture
-def oslo(fitted, tmp_path):
-    return shutil.copytree(fitted.new_site, tmp_path / "oslo")
 
 
 def test_one_sites_labels_never_teach_anothers_files_of_the_same_names(fitted, oslo, tmp_path):

@@ -1,7 +1,6 @@
 """What a fit and its adaptation decide and promise, in every form of the model."""
 
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -13,16 +12,6 @@ from con2em_jax import UserError, adapt, evaluate, export, fit_images, restore
 from con2em_jax.onnx.session import Session
 from tests import fitting
 from tests.fitting import BACKBONE, HOSTILE, NAMING_THE_ENCODER, SMALL, con2em, fill, flags, rows_of
-
-
-@pytest.fixture
-def fitted(tmp_path_factory):
-    return fitting.solved(tmp_path_factory)
-
-
-@pytest.fixture
-def oslo(fitted, tmp_path):
-    return shutil.copytree(fitted.new_site, tmp_path / "oslo")
 
 
 def predicted(workdir, *arguments):

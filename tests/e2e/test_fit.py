@@ -18,11 +18,6 @@ from tests.fitting import BACKBONE, HOSTILE, SMALL, con2em, rows_of
 
 
 @pytest.fixture
-def fitted(tmp_path_factory):
-    return fitting.solved(tmp_path_factory)
-
-
-@pytest.fixture
 def quickly(fitted, monkeypatch):
     """Spares a fit its charts, and the compilation of the heads that its test is not about."""
     fitting.skip_saving_charts(monkeypatch)

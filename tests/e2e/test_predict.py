@@ -18,11 +18,6 @@ from tests import fitting
 from tests.fitting import BACKBONE, HOSTILE, NAMING_THE_ENCODER, con2em, rows_of
 
 
-@pytest.fixture
-def fitted(tmp_path_factory):
-    return fitting.solved(tmp_path_factory)
-
-
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     return export(fitting.solved(tmp_path_factory).workdir, tmp_path_factory.mktemp("export"), backbone=BACKBONE)

@@ -27,9 +27,7 @@ class Reading:
     pixel_range: tuple[float, float] | None = None  # black and white in every deep picture, if the user has set them
     scales: tuple[Scale, ...] = ()  # otherwise, the shared ranges; a picture that none suits takes its own
     takes_first_frame: bool = False  # whether a file of several frames stands for its first, or is refused
-    minds_channels: bool = (
-        False  # whether a TIFF's fourth band and pages may be channels, and DICOM may ask to be inverted
-    )
+    minds_channels: bool = False  # whether a TIFF's fourth band and pages may be channels, and DICOM may be inverse
 
     @property
     def name(self) -> str:

@@ -17,15 +17,14 @@ _CHANGE = r"(?:aug(?:mented)?|[hv]?flip(?:ped)?|mirror(?:ed)?|rot(?:ated?)?|crop
 _COPY = re.compile(rf"\.rf\.[0-9a-f]{{16,}}$|(?:[ _-]+{_CHANGE})+$|^{_CHANGE}[ _-]")  # the first is Roboflow's
 
 
-def grouped(examples: Sequence[Example], account: Account | None = None) -> list[Example]:
+def grouped(examples: Sequence[Example], account: Account) -> list[Example]:
     """Gives the examples groups by the first kind of evidence that joins any two, and tells `account` which."""
     finders = {"the patients in their paths": _in_path, "DICOM's PatientID": _in_header, "their names' stems": _by_stem}
     for evidence, find in finders.items():
         keys = [key and f"{example.site}/{key}" for example, key in zip(examples, find(examples), strict=True)]
         sizes, sites = collections.Counter(filter(None, keys)), {example.site for example in examples}
         if len(sizes) > len(sites) and max(sizes.values()) > 1:  # an anonymiser may have given all one name
-            if account:
-                account.notes.append(f"Pictures are grouped by {evidence}. To split them singly, add --columns=group=")
+            account.notes.append(f"Pictures are grouped by {evidence}. To split them singly, add --columns=group=")
             return [example._replace(group=key) for example, key in zip(examples, keys, strict=True)]
     return list(examples)
 
@@ -43,10 +42,8 @@ def _in_header(examples: Sequence[Example]) -> list[str]:
 
     def patient(example: Example) -> str:
         if example.file and not example.file.lower().endswith(folders.PHOTO_SUFFIXES):
-            with (
-                contextlib.suppress(Exception),
-                open_file(Path(example.file)) as file,
-            ):  # it is named when it is decoded
+            # A file that can't be read is named when it is decoded.
+            with contextlib.suppress(Exception), open_file(Path(example.file)) as file:
                 if number := formats.patient_of(file):
                     return f"patient {hashlib.sha256(number.encode()).hexdigest()[:12]}"
         return ""
