@@ -67,6 +67,7 @@ SETTINGS = {
     "train.decay_factor": Setting(0.1, between(0.001, 1)),
     "train.head_factor": Setting(1.0, above(0)),
     "train.layer_decay": Setting(1.0, between(0.01, 1)),
+    "train.stored_views": Setting(0, at_least(0)),
     "train.head_first": Setting(0, at_least(0)),
     "train.label_smoothing": Setting(0.0, FRACTION),
     "train.average": Setting("none", choices=("none", "sma", "ema", "swad")),

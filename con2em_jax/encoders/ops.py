@@ -4,6 +4,7 @@ The choice is made when a program is lowered, for values and gradients alike, so
 `cpu` package. Only reverse-mode derivatives are defined.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from con2em_jax.encoders.cpu import convolution, kernels
+from con2em_jax.encoders.cpu import convolution, depthwise, kernels
 from con2em_jax.encoders.precision import widen
 from con2em_jax.onnx.tracing import as_one_operator
 from con2em_jax.runtime.fusion import unfused
@@ -36,8 +37,8 @@ def native_conv(x: Array, kernel: Array, stride: int) -> Array:
     return lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 
-def depthwise_conv(x: Array, kernel: Array) -> Array:
-    """Convolves each channel of `[n, H, W, C]` with its own kernel of `[k, k, 1, C]`, and keeps the shape."""
+def native_depthwise_conv(x: Array, kernel: Array) -> Array:
+    """Convolves as `depthwise_conv` does, but always with XLA's convolution."""
     numbers, channels = ("NHWC", "HWIO", "NHWC"), x.shape[-1]
     x = laid_out(x)  # in float32 a GPU may convolve with the channels first, so there is a transpose on either side
     y = lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=numbers, feature_group_count=channels)
@@ -93,15 +94,33 @@ def _conv_forward(x: Array, kernel: Array, stride: int) -> tuple[Array, tuple[Ar
 
 @partial(jax.jit, static_argnums=0)
 def _conv_backward(stride: int, inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
-    def native(x: Array, kernel: Array, dy: Array) -> tuple[Array, Array]:
-        (dx,) = jax.linear_transpose(lambda x: native_conv(x, kernel, stride), x)(dy)
-        (dkernel,) = jax.linear_transpose(lambda kernel: native_conv(x, kernel, stride), kernel)(dy)
-        return dx, dkernel
-
+    native = partial(_native_gradients, partial(native_conv, stride=stride))
     return lax.platform_dependent(*inputs, dy, cpu=partial(convolution.gradients, stride=stride), default=native)
 
 
+def _native_gradients(convolve: Callable[[Array, Array], Array], x: Array, kernel: Array, dy: Array) -> Any:
+    return jax.vjp(convolve, x, kernel)[1](dy)
+
+
 conv.defvjp(_conv_forward, _conv_backward)
+
+
+@jax.custom_vjp
+@jax.jit
+def depthwise_conv(x: Array, kernel: Array) -> Array:
+    """Convolves each channel of `[n, H, W, C]` with its own kernel of `[k, k, 1, C]`, and keeps the shape."""
+    if jax.export.is_symbolic_dim(x.shape[0]):  # an export, which holds the plain mathematics alone
+        return native_depthwise_conv(x, kernel)
+    return lax.platform_dependent(x, kernel, cpu=depthwise.conv, default=native_depthwise_conv)
+
+
+@jax.jit
+def _depthwise_backward(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    native = partial(_native_gradients, native_depthwise_conv)
+    return lax.platform_dependent(*inputs, dy, cpu=depthwise.gradients, default=native)
+
+
+depthwise_conv.defvjp(lambda x, kernel: (depthwise_conv(x, kernel), (x, kernel)), _depthwise_backward)
 
 
 @jax.custom_jvp

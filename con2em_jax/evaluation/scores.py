@@ -13,6 +13,7 @@ import numpy as np
 from con2em_jax.data.pipeline.batches import Pictures, evaluation_batch, read_ahead
 from con2em_jax.data.pipeline.groups import is_named
 from con2em_jax.data.pipeline.splits import Part, Splits
+from con2em_jax.encoders.description import Encoder
 from con2em_jax.features.datasets import Features, dataset_features
 from con2em_jax.inference.model import Model
 from con2em_jax.inference.predictor import PADDING, Predictor, Queries, Variables
@@ -100,7 +101,7 @@ class Scorer:
     predictor: Predictor
     splits: Splits
     workers: int
-    features: Sequence[np.ndarray] = ()  # by domain, for a predictor without an encoder
+    features: Sequence[np.ndarray] = ()  # by domain, for a predictor without a whole encoder
     pictures: Pictures | None = None  # where decoded pictures are kept from one call to the next
     calibrate: Callable[[np.ndarray, np.ndarray], Any] = lambda logits, features: logits
     all_features: bool = False  # whether a score's `sample` holds the features of all the part's images
@@ -139,7 +140,7 @@ class Scorer:
 
         def load(index: int) -> Queries:
             local = order[index, devices.places(order.shape[1])]
-            if encoder:
+            if isinstance(encoder, Encoder):
                 inputs = evaluation_batch(pictures, places[local], encoder.preprocessing.size)
             else:
                 inputs = np.array([[self.features[domain][row] for domain, row in share] for share in places[local]])

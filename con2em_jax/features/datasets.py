@@ -1,6 +1,7 @@
 """The features of a prepared data set's pictures."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,9 +12,20 @@ from con2em_jax.features.extraction import Extractor
 Features = list[np.ndarray]  # for each domain, [images, F]
 
 
+class Stored(NamedTuple):
+    """What a run reads in place of pictures: a frozen encoder's features, or its frozen stages' activations."""
+
+    scored: Features  # of the whole pictures
+    views: list[Features]  # of which training draws one for each example
+
+
 def dataset_features(extractor: Extractor, dataset: Dataset, workers: int) -> Features:
     """Returns the features of all pictures: for each domain, [images, F]."""
-    features = features_at(extractor, dataset, dataset.places, workers)
+    return by_domain(features_at(extractor, dataset, dataset.places, workers), dataset)
+
+
+def by_domain(features: np.ndarray, dataset: Dataset) -> Features:
+    """Splits an array with a row for each of the data set's pictures."""
     return np.split(features, np.cumsum(list(dataset.sizes.values()))[:-1])
 
 

@@ -61,13 +61,16 @@ def agree(stored: np.ndarray, probed: np.ndarray, precision: str = "float32") ->
     return bool(np.allclose(stored, probed, rtol=1e-5, atol=allowed))
 
 
-def _hash_of_software() -> str:
+def hash_of_software(*parts: str) -> str:
+    """Returns a hash of the libraries' versions, and of the source in these files or folders of the package."""
     digest = hashlib.sha256(repr([importlib.metadata.version(name) for name in _LIBRARIES]).encode())
-    for source in sorted(Path(con2em_jax.__file__).parent.rglob("*.py")):
-        digest.update(source.read_bytes())
+    package = Path(con2em_jax.__file__).parent
+    for source in sorted(package.rglob("*.py")):
+        if any(source.is_relative_to(package / part) for part in parts):
+            digest.update(source.read_bytes())
     return digest.hexdigest()[:24]
 
 
 # Stands for all the code that an encoder of ours runs: this package's source, and its libraries' versions. It is taken
 # on import, since the files may be edited or upgraded while a process runs.
-SOFTWARE = _hash_of_software()
+SOFTWARE = hash_of_software(".")

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from con2em_jax.encoders.affine import affine
+from con2em_jax.encoders.cut import Cut
 from con2em_jax.encoders.description import Encoder
 from con2em_jax.methods import find_method
 from con2em_jax.methods.contract import Params, Query
@@ -62,9 +63,9 @@ def with_encoder(variables: Variables, of_encoder: Variables) -> dict[str, Any]:
 
 
 def logits_and_features(
-    encoder: Encoder | None, head: Head, variables: Variables, inputs: jax.Array, real: jax.Array
+    encoder: Encoder | Cut | None, head: Head, variables: Variables, inputs: jax.Array, real: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns logits [n, K] and features [n, F] of uint8 images, or without an encoder of their stored features.
+    """Returns logits [n, K] and features [n, F] of uint8 images, of a cut's activations, or else of stored features.
 
     An ensemble gives the mean of its members' logits, and their features side by side.
     """
@@ -91,7 +92,7 @@ def logits_and_features(
 class Predictor:
     """Computes logits in batches of one size, so that it compiles once. Each device answers a query of its own."""
 
-    def __init__(self, encoder: Encoder | None, head: Head, devices: Devices, microbatch: int = 0) -> None:
+    def __init__(self, encoder: Encoder | Cut | None, head: Head, devices: Devices, microbatch: int = 0) -> None:
         self.encoder, self.head, self.devices = encoder, head, devices
         most = IMAGES_AT_ONCE if encoder else FEATURES_AT_ONCE
         self.batch_size = devices.count * (head.test_batch or min(microbatch or most, most))
@@ -118,7 +119,7 @@ class Predictor:
 
 
 def _answer(
-    encoder: Encoder | None, head: Head, batch_size: int, variables: Variables, query: Queries
+    encoder: Encoder | Cut | None, head: Head, batch_size: int, variables: Variables, query: Queries
 ) -> tuple[jax.Array, jax.Array]:
     logits, features = logits_and_features(encoder, head, variables, *query)
     return gather(logits, batch_size, axis=0), gather(features, batch_size, axis=0)

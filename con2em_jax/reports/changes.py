@@ -17,6 +17,7 @@ _DIGITS = ("colored_mnist", "rotated_mnist", "digits")
 _METHOD_PARTS = {
     "model.frozen": "frozen encoder",
     "model.frozen_stages": "frozen stages",
+    "train.stored_views": "stored views",
     "model.lora_rank": "LoRA",
     "train.head_first": "head first",
     "train.blend": "blended",

@@ -14,6 +14,7 @@ import jax
 from con2em_jax.runtime import console
 
 MOST = 64  # programs that we hold on to; a run has about six
+_OF_A_FEW_RUNS = 12
 
 _kept: list[tuple[Any, Any]] = []  # keys and programs; not a dictionary, since a user's module need not be hashable
 
@@ -53,6 +54,12 @@ def forget() -> None:
     """Frees all programs of the process. One that is still in use is compiled again, or read from the cache on disk."""
     _kept.clear()
     jax.clear_caches()
+
+
+def forget_if_many() -> None:
+    """Frees them if they are more than a few runs need. In a random search, each batch size has its own."""
+    if len(_kept) > _OF_A_FEW_RUNS:
+        forget()
 
 
 def _is_short_of_memory_maps() -> bool:

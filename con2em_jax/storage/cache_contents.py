@@ -20,12 +20,12 @@ from con2em_jax.runtime import console, locks, privacy
 from con2em_jax.storage import cache_folders
 
 # The areas of a data cache. When the form of one changes, its number rises and its old name becomes outdated.
-PICTURES, FEATURES = "v2", "features-v2"
+PICTURES, FEATURES, ACTIVATIONS = "v2", "features-v2", "activations-v1"
 TABLES, STAMPS = "tables", "stamps"  # within an area of pictures
 PROGRAMS = "jax"  # in the cache's home, whatever the data cache
 
 _SET_ASIDE = rf"((\.[0-9a-f]{{8}})?{re.escape(files.PARTIAL)})*"
-_COPY = re.compile(r"[0-9a-f]{32}-\d[\w.+-]*")  # a hash, and how the files were decoded
+_COPY = re.compile(r"[0-9a-f]{32}-\d[\w.+-]*")  # a hash, and how the files were decoded or which view it is
 _STORE = re.compile(rf".+-\d+px-[0-9a-f]{{24}}(-[0-9a-f]{{8}})?{_SET_ASIDE}")  # an encoder, its size and its hashes
 _LOCK = re.compile(r"[0-9a-f]{32}\.lock")
 _STAMP = re.compile(rf"([0-9a-f]{{64}}|digits-\d+){_SET_ASIDE}")
@@ -42,6 +42,7 @@ class CacheKind(StrEnum):
     PICTURES = "pictures"
     TABLE = "table"  # of examples: the files' names, sites, labels, groups and splits
     FEATURES = "features"
+    ACTIVATIONS = "activations"  # of an encoder's frozen stages
     UNFINISHED = "unfinished"  # still being made or deleted, or left so by a kill
     OUTDATED = "outdated"  # an earlier release's, whose copies hold the photos' metadata and are open to other users
     PROGRAMS = "programs"
@@ -61,13 +62,15 @@ class CacheEntry(NamedTuple):
 
 def entries(data_cache: Path) -> list[CacheEntry]:
     """Lists this user's entries in the data cache, and the compiled programs. The least recently used comes first."""
-    pictures = privacy.area_of(data_cache, PICTURES)
+    pictures, activations = (privacy.area_of(data_cache, name) for name in (PICTURES, ACTIVATIONS))
     places = [
         (CacheKind.PICTURES, pictures, _COPY),
         (CacheKind.TABLE, pictures / TABLES, _COPY),
         (CacheKind.FEATURES, privacy.area_of(data_cache, FEATURES), _STORE),
+        (CacheKind.ACTIVATIONS, activations, _COPY),
         (CacheKind.PROGRAMS, privacy.area_of(files.cache_home(), PROGRAMS), _PROGRAM),
         (CacheKind.BOOKKEEPING, pictures, _LOCK),
+        (CacheKind.BOOKKEEPING, activations, _LOCK),
         (CacheKind.BOOKKEEPING, pictures / STAMPS, _STAMP),
         (CacheKind.OUTDATED, data_cache / "v1", _COPY),
         (CacheKind.OUTDATED, data_cache / "features-v1", _STORE),

@@ -1,4 +1,4 @@
-"""A process that runs jobs one after another, and its handle. Sharing it spares each job the imports.
+"""A process that runs jobs one after another, and its handle. Sharing it spares each job the imports and the tracing.
 
 It reads a job as a line of JSON, and answers with a line once the job has ended. After a failure it exits, so the
 next job gets a sound process. Nothing here imports JAX before it must: a `SlurmTask` holds the handle alone.
@@ -108,11 +108,9 @@ def _serve() -> None:
 
 def _attempt(order: Order) -> bool:
     """Runs a job, and says whether it is done or has diverged."""
-    import jax
-
     from con2em_jax.base.errors import DivergedError, UserError
     from con2em_jax.config.defaults import unflatten
-    from con2em_jax.runtime import console, determinism, hardware
+    from con2em_jax.runtime import console, determinism, hardware, programs
     from con2em_jax.storage import adaptations
     from con2em_jax.storage.workdir import Workdir
     from con2em_jax.sweeps import adapting, code_copies, outcomes
@@ -148,7 +146,7 @@ def _attempt(order: Order) -> bool:
         error = repr(crash)
     finally:
         outcomes.note_attempt(workdir, error, time.monotonic() - start)
-    jax.clear_caches()
+    programs.forget_if_many()
     return error is None
 
 

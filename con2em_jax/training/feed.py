@@ -15,7 +15,7 @@ from con2em_jax.data.pipeline.dataset import Dataset
 from con2em_jax.data.pipeline.splits import Part, Splits
 from con2em_jax.data.settings import cropper_of
 from con2em_jax.data.sources.catalog import BENCHMARKS
-from con2em_jax.features.datasets import Features
+from con2em_jax.features.datasets import Stored
 from con2em_jax.methods import find_method
 from con2em_jax.runtime import console
 from con2em_jax.runtime.devices import Devices
@@ -27,22 +27,22 @@ HIGH_WAIT, LONG_ENOUGH = 0.25, 20  # a share of the time, and the seconds over w
 
 
 class Feed:
-    """Gives batches of augmented crops, or of a frozen encoder's `features`. `data` holds the `data.*` settings."""
+    """Gives batches of augmented crops, or of what is `stored` in their place. `data` holds the `data.*` settings."""
 
-    def __init__(self, data: ConfigDict, dataset: Dataset, sampler: Sampler, features: Features | None = None) -> None:
-        self._data, self._sampler, self.features, self.pictures = data, sampler, features, Pictures(dataset)
+    def __init__(self, data: ConfigDict, dataset: Dataset, sampler: Sampler, stored: Stored | None = None) -> None:
+        self._data, self._sampler, self.stored, self.pictures = data, sampler, stored, Pictures(dataset)
         self.devices = sampler.devices
-        self.workers = 1 if features else count_workers(data.workers)  # features need no decoding
+        self.workers = 1 if stored else count_workers(data.workers)  # which needs no decoding
         self._has_advised = False
         self.leave_room(0)
 
     @classmethod
-    def of(cls, config: ConfigDict, splits: Splits, devices: Devices, views: int, features: Features | None) -> "Feed":
+    def of(cls, config: ConfigDict, splits: Splits, devices: Devices, views: int, stored: Stored | None) -> "Feed":
         """Returns the feed of a run, which draws from the training part of each source domain."""
         train, parts = config.train, training_parts(config, splits)
         with_ids = find_method(config.method.name).needs_ids
         sampler = Sampler(parts, train.batch_size, config.seed, devices, train.class_balanced, views, with_ids)
-        return cls(config.data, splits.dataset, sampler, features)
+        return cls(config.data, splits.dataset, sampler, stored)
 
     @contextlib.contextmanager
     def batches(self, steps: range) -> Iterator[Iterator[Any]]:
@@ -50,8 +50,10 @@ class Feed:
 
         The workers only copy to the devices. Programs start from the caller's thread, in one order on all of them.
         """
-        if self.features:
-            with read_ahead(functools.partial(self._sampler.features, self.features), steps, self.workers) as batches:
+        if self.stored:
+            with read_ahead(
+                functools.partial(self._sampler.features, self.stored.views), steps, self.workers
+            ) as batches:
                 yield batches
         else:
             cropper = cropper_of(self._data)
@@ -66,7 +68,7 @@ class Feed:
 
     def advise(self, waiting: float, seconds: float) -> None:
         """Says once what to do, if the device has spent much of these seconds `waiting` for pictures."""
-        if waiting > HIGH_WAIT and seconds > LONG_ENOUGH and not (self._has_advised or self.features):
+        if waiting > HIGH_WAIT and seconds > LONG_ENOUGH and not (self._has_advised or self.stored):
             console.warn(f"the device waited for input {waiting:.0%} of the time.{indented(self.cures())}")
             self._has_advised = True
 

@@ -55,9 +55,9 @@ class Loop:
     ) -> None:
         self.train, self.splits, self.setup = config.train, splits, setup
         self.feed, self.workdir, self.journal = feed, workdir, journal
-        encoder = None if feed.features else setup.encoder
+        encoder = setup.cut if feed.stored else setup.encoder
         predictor = Predictor(encoder, setup.head, feed.devices, config.train.microbatch)
-        self.scorer = Scorer(predictor, splits, feed.workers, feed.features or (), feed.pictures)
+        self.scorer = Scorer(predictor, splits, feed.workers, feed.stored.scored if feed.stored else (), feed.pictures)
         self.stop = Stop()
 
     def run(self, state: TrainState, meter: Meter) -> None:

@@ -12,6 +12,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from con2em_jax.encoders.cut import Cut
 from con2em_jax.encoders.precision import widen
 from con2em_jax.methods.contract import Batch, Params
 from con2em_jax.runtime import devices
@@ -20,7 +21,7 @@ from con2em_jax.runtime import devices
 class Pass(NamedTuple):
     """One application of the encoder, which an option may change before it is made."""
 
-    module: nn.Module
+    module: nn.Module | Cut
     params: Any
     stats: Mapping[str, Any]
     batch: Batch  # that the images come from
@@ -40,7 +41,7 @@ class EncoderPasses:
     """Gives a method `Parts.features` and `Parts.read_maps`.
 
     Attributes:
-      module: the encoder, or None if it is frozen. A batch then holds its features in place of the images.
+      module: the encoder. With a `Cut` a batch holds activations in place of the images, and with None features.
       num_channels: the channels of the encoder's input.
       stage_widths: the channels of each stage, for a method that works between them.
       stem_width: the channels of the stem, or 0 unless the encoder shows it through `after_stem`.
@@ -48,7 +49,7 @@ class EncoderPasses:
       gather: joins the devices' shares into the whole batch.
     """
 
-    module: nn.Module | None
+    module: nn.Module | Cut | None
     num_features: int
     num_channels: int = 3
     stage_widths: tuple[int, ...] = ()

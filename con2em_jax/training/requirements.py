@@ -24,7 +24,7 @@ IDLE_PREDICTOR = (
 )
 _NEED_THE_ENCODER = (
     *("model.frozen_stages", "model.lora_rank", "model.batch_norm", "train.layer_decay", "train.head_first"),
-    *("data.randaugment", "data.augmentation"),
+    *("data.randaugment", "data.augmentation", "train.stored_views"),
 )
 
 
@@ -49,6 +49,11 @@ def check_method(config: ConfigDict, num_sources: int) -> None:
         raise UserError(
             f"{method.title} works on images or inside the encoder, so it can't train on frozen features."
             " Set model.frozen to false, or choose another method."
+        )
+    if train.stored_views and works_on_images(method):
+        raise UserError(
+            f"{method.title} works on images or inside the encoder, so it can't train on stored activations."
+            " Set train.stored_views to 0, or choose another method."
         )
     if train.microbatch and not method.microbatches:
         raise UserError(
@@ -96,6 +101,8 @@ def _check_tuning(config: ConfigDict) -> None:
     if model.frozen:
         key, off = asked[0], SETTINGS[asked[0]].default
         raise UserError(f"model.frozen trains on stored features, which {key} can't reach. Set that to {off!r}.")
+    if config.train.stored_views and not model.frozen_stages:
+        raise UserError("train.stored_views keeps what frozen stages give. Set model.frozen_stages, such as to 3.")
     if model.batch_norm == "live" and config.train.microbatch:
         raise UserError(
             "Live batch norm needs a whole batch at once, so it takes no train.microbatch."

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 from ml_collections import ConfigDict
 
 from con2em_jax.base import files
@@ -17,8 +18,10 @@ from con2em_jax.data.settings import cache_folder
 from con2em_jax.data.task import Task
 from con2em_jax.encoders.catalog import description_for
 from con2em_jax.evaluation.summary import summarise
-from con2em_jax.features.datasets import Features
+from con2em_jax.features.activations import Views
+from con2em_jax.features.datasets import Stored
 from con2em_jax.features.extraction import Extractor
+from con2em_jax.inference.predictor import encoder_variables
 from con2em_jax.runtime import console, determinism, hardware, hosts
 from con2em_jax.runtime.devices import Devices
 from con2em_jax.runtime.memory import explain_exhaustion
@@ -101,10 +104,11 @@ class Training:
         config, splits, devices = self.config, self.task.splits, Devices.all()
         num_examples = sum(len(part.rows) for part in training_parts(config, splits))
         setup = Setup(config, len(splits.train), splits.num_learned, num_examples)
-        with explain_exhaustion(setup.images_at_once(devices.count)):
+        with explain_exhaustion(setup.images_at_once(devices.count)), contextlib.ExitStack() as held:
             state = devices.replicate(hosts.broadcast(lambda: self._first_state(setup), setup.shapes))
             meter = Meter(hosts.on_lead(lambda: self._progress))
-            feed = Feed.of(config, splits, devices, setup.method.views, self._frozen_features(setup))
+            stored = hosts.together(lambda: self._frozen_features(setup) or self._stored_views(setup, state, held))
+            feed = Feed.of(config, splits, devices, setup.method.views, stored)
             with contextlib.closing(Journal(self.workdir, config, splits, int(state.step), self.on_record)) as journal:
                 try:
                     Loop(config, splits, setup, feed, self.workdir, journal).run(state, meter)
@@ -131,14 +135,21 @@ class Training:
         self.guard.write_identity()
         return state
 
-    def _frozen_features(self, setup: Setup) -> Features | None:
+    def _frozen_features(self, setup: Setup) -> Stored | None:
         if setup.frozen is None:
             return None
         cache = cache_folder(self.config.data.cache_dir)
         extractor = Extractor(setup.encoder, setup.frozen, cache, self.config.train.microbatch)
         if not self.guard.stored and not setup.encoder.family:
             keep_probe(self.workdir, extractor)
-        return self.inputs.features(extractor, self.task.dataset)
+        features = self.inputs.features(extractor, self.task.dataset)
+        return Stored(features, [features])
+
+    def _stored_views(self, setup: Setup, state: TrainState, held: contextlib.ExitStack) -> Stored | None:
+        if setup.cut is None:
+            return None
+        variables = jax.device_get(encoder_variables(setup.trainer.variables(state)))
+        return held.enter_context(Views(self.config, self.task.dataset, setup.cut, variables).opened())
 
     def _finished(self) -> dict[str, Any] | None:
         """Returns the summary if the run is finished and whole. Resuming names and mends any damage."""

@@ -11,6 +11,7 @@ from con2em_jax.config import user_code
 from con2em_jax.data.images.colour import Recolour
 from con2em_jax.encoders.affine import init_affine
 from con2em_jax.encoders.catalog import encoder_of
+from con2em_jax.encoders.cut import Cut
 from con2em_jax.encoders.description import Preprocessing
 from con2em_jax.encoders.resnet import ResNet
 from con2em_jax.encoders.weights import add_input_channels
@@ -36,6 +37,7 @@ class Setup:
       trainer: the pure step, inside the options that the config turns on.
       frozen: with `model.frozen`, the encoder's variables. The step then knows only features, so they wait here for
         the checkpoints. They are mere shapes until there is a fresh or a restored state.
+      cut: with `train.stored_views`, the encoder's halves. The step then knows only the second.
       teacher: the second encoder, if the method needs one.
     """
 
@@ -45,6 +47,7 @@ class Setup:
         self.head = Head.of(config.method.name, train.batch_size)
         num_features, self._encoder_shapes = self.encoder.shapes(self.method.extra_channels)
         self.frozen = self._encoder_shapes if model.frozen else None
+        self.cut = Cut(self.encoder, model.frozen_stages) if train.stored_views else None
 
         build, numbers = self.method.bind({key: value for key, value in config.method.items() if key != "name"})
         self._hparams = _hyperparameters(config, numbers)
@@ -52,7 +55,7 @@ class Setup:
 
         is_users_method = user_code.is_file(config.method.name)
         passes = EncoderPasses(
-            module=None if model.frozen else self.encoder.module,
+            module=None if model.frozen else self.cut or self.encoder.module,
             num_features=num_features,
             num_channels=len(self.encoder.preprocessing.mean),
             stage_widths=self.encoder.stage_widths if self.method.needs_stages else (),
@@ -61,11 +64,12 @@ class Setup:
             gather=devices.gather if is_users_method else devices.gather_for_loss,
         )
         recolour = Recolour(config.data.colour_jitter, config.data.greyscale)
+        augment = programs.Partial(_augment, recolour, self.encoder.preprocessing)
         depths = None if train.layer_decay == 1 else layers_above(self.encoder, model.frozen_stages, model.lora_rank)
         trainer = Trainer(
             method=programs.Partial(guarded, build) if is_users_method else build,
             encoder=passes,
-            augment=unchanged if model.frozen else programs.Partial(_augment, recolour, self.encoder.preprocessing),
+            augment=unchanged if model.frozen or self.cut else augment,
             num_domains=num_domains,
             num_classes=num_classes,
             batch_size=train.batch_size,

@@ -16,6 +16,7 @@ from safetensors.numpy import load_file, save_file
 from con2em_jax import UserError, evaluate, export, restore, train
 from con2em_jax.encoders import attention, ops
 from con2em_jax.encoders.catalog import describe, find_encoder, from_json
+from con2em_jax.encoders.cut import Cut
 from con2em_jax.inference.export import write_export
 from con2em_jax.inference.model import Model
 from con2em_jax.inference.network import Network
@@ -104,6 +105,22 @@ def test_methods_that_reach_inside_an_encoder_trace_with_lora_and_frozen_stages(
     after, _ = jax.eval_shape(Stepper(setup.trainer, 1).update, state, batch)
     assert jax.tree.map(np.shape, after) == jax.tree.map(np.shape, state)
     assert {path[-1] for path in traverse_util.flatten_dict(after.params["encoder"])} == {"down", "up"}
+
+
+@pytest.mark.parametrize("name", ["resnet", "convnext", "dinov2_with_registers", "clip", SIGLIP])
+def test_a_cut_encoder_goes_on_from_its_activations_without_its_first_layers(name, tmp_path):
+    encoder = encoder_in(random_weights.write_model(tmp_path, MODELS[name]))
+    variables, images = (
+        encoder.pretrained(encoder.locate(str(tmp_path))),
+        encoder.preprocessing(random_weights.pixels(40)),
+    )
+    cut = Cut(encoder, 1)
+    activations = jax.jit(cut.activations)(variables, images)
+    ruined = {path: np.nan * value for path, value in cut.first_variables(variables).items()}
+    rest = traverse_util.unflatten_dict(traverse_util.flatten_dict(variables) | ruined)
+    whole = jax.jit(encoder.module.apply)(variables, images)
+    assert ruined
+    np.testing.assert_allclose(jax.jit(cut.apply)(rest, activations), whole, rtol=0, atol=2e-5)
 
 
 def exported_model(name, tmp_path):

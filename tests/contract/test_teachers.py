@@ -70,7 +70,7 @@ def test_an_id_stands_for_one_example_of_all_the_sources(photos):
     places = np.array([(part.domain, row) for part in splits.train for row in part.rows])
     as_features = [np.array([(domain, row) for row in range(21)]) for domain in range(3)]
     for step in range(3):
-        drawn, _, ids = jax.device_get(sampler.features(as_features, step))
+        drawn, _, ids = jax.device_get(sampler.features([as_features], step))
         np.testing.assert_array_equal(places[ids], drawn)
 
 

@@ -98,3 +98,14 @@ def test_relu_of_sum_matches_relu():
     plain = value_and_gradients(lambda x, shift, shortcut: jax.nn.relu(x + shift + shortcut), *terms)
     for actual, expected in zip(value_and_gradients(ops.relu_of_sum, *terms), plain, strict=True):
         np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize(("size", "side"), [((4, 4), 7), ((9, 6), 7), ((1, 2), 7), ((5, 8), 3)], ids=str)
+def test_depthwise_conv_matches_native(size, side):
+    with jax.enable_x64():
+        x, kernel = normal(1, (3, *size, 5), np.float64), normal(2, (side, side, 1, 5), np.float64)
+        ours, native = (
+            value_and_gradients(conv, x, kernel) for conv in (ops.depthwise_conv, ops.native_depthwise_conv)
+        )
+    for actual, expected in zip(ours, native, strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-12, strict=True)

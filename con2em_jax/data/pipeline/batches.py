@@ -109,13 +109,16 @@ class Sampler:
         canvases, extents, labels, ids = crops
         return canvases if extents is None else _enlarger(self.devices)(canvases, extents), labels, *ids
 
-    def features(self, by_domain: Sequence[np.ndarray], step: int) -> tuple[Any, ...]:
-        """Returns this step's stored features [devices, N, b, F] and labels [devices, N, b]."""
+    def features(self, views: Sequence[Sequence[np.ndarray]], step: int) -> tuple[Any, ...]:
+        """Returns this step's stored features [devices, N, b, ...] and labels [devices, N, b].
+
+        Each example comes from one of the `views` at random. A view has an array [images, ...] for each domain.
+        """
         examples, labels = self.draw(step)
-        features = np.array([by_domain[example.domain][example.row] for example in examples])
-        return self.devices.distribute(
-            (features.reshape(*labels.shape, -1), labels, *self._ids(examples, labels.shape))
-        )
+        chosen = [views[int(example.rng.integers(len(views)))] for example in examples]
+        features = np.array([view[example.domain][example.row] for view, example in zip(chosen, examples, strict=True)])
+        by_device = features.reshape(*labels.shape, *features.shape[1:])
+        return self.devices.distribute((by_device, labels, *self._ids(examples, labels.shape)))
 
     def draw(self, step: int) -> tuple[list[Draw], np.ndarray]:
         """Draws this host's examples, and returns them with their labels [devices, N, b], in one order."""
