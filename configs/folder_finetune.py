@@ -1,4 +1,4 @@
-"""Your own images, with all of DINOv2 fine-tuned. It is meant for a GPU, and `con2em fit --finetune` uses it.
+"""Your own images, with all of DINOv2 fine-tuned. It is meant for a GPU.
 
 python train.py --config=configs/folder_finetune.py:erm --workdir=runs/mine --config.data.root=ROOT
 """

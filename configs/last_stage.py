@@ -12,6 +12,6 @@ def get_config(method: str = "con2em") -> ConfigDict:
     config = default_config()
     config.data.update(image_size=128, crop_area=0.7, flip=True, colour_jitter=0.3, greyscale=0.1, randaugment=2)
     config.model.update(backbone="auto", weights="timm/convnext_atto.d2_in1k", frozen_stages=3)
-    config.train.update(stored_views=8, steps=300, batch_size=16, eval_every=100, learning_rate=3e-4)
+    config.train.update(stored_views=8, steps=250, batch_size=16, eval_every=50, learning_rate=1e-3, warmup=30)
     config.train.update(average="sma", average_start=50, class_balanced=True, select_by="balanced_accuracy")
     return set_method(config, method)

@@ -42,10 +42,12 @@ _RECIPE_CHOICES = {
 # Importing a method takes JAX, which a report does without. So these two tables repeat what the methods' files
 # declare, and a test holds them to it. A method's switch is off unless it is listed here.
 _CON2EM = {"method.mixup": True}
+_PLUS = _CON2EM | {f"method.{name}": True for name in ("squared", "relative", "standardised", "vote")}
 _PRESETS: dict[str, dict[str, Any]] = {
     "con2em": _CON2EM,
     "con2em_l": _CON2EM,
-    "con2em_plus": _CON2EM | {f"method.{name}": True for name in ("squared", "relative", "standardised", "vote")},
+    "con2em_plus": _PLUS,
+    "con2em_tied": _PLUS | {"method.tied": True},
     "erm_plus_plus": {"train.average": "sma"},
     "swad": {"train.average": "swad"},
     "zero_shot": {"model.head": "names", "model.frozen": True},
