@@ -22,7 +22,7 @@ REST_OF_DOMAINBED = (
     *("cdann", "mtl", "rsc", "sd", "andmask", "sandmask", "iga", "selfreg", "trm", "ib_erm", "ib_irm", "cad"),
     *("condcad", "transfer", "causirl_coral", "causirl_mmd", "adrmx", "urm"),
 )
-TRAINED = (*IN_THE_PAPER, *REST_OF_DOMAINBED, "con2em_plus", "miro", "erm_plus_plus")
+TRAINED = (*IN_THE_PAPER, *REST_OF_DOMAINBED, "con2em_plus", "con2em_tied", "miro", "erm_plus_plus")
 METHODS = (*TRAINED, "swad", "jtt", "vl2v_adip", "zero_shot")
 
 

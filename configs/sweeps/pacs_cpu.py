@@ -1,4 +1,4 @@
-"""The paper's questions on PACS at a CPU's size: ERM and Con2EM in three trials, and the ablations in one.
+"""The paper's questions on PACS at a CPU's size: ERM and Con2EM in three trials, and the others in one.
 
 con2em sweep pacs_cpu
 """
@@ -14,6 +14,7 @@ def get_config() -> list[ConfigDict]:
     block = functools.partial(default_sweep, datasets=["pacs_cpu"], methods=["con2em"], keep="model")
     return [
         block(methods=["erm", "con2em"]),
+        block(methods=["con2em_tied"], trials=1),
         block(label="w/o L_dis", settings={"method.beta": 0.0}, trials=1),
         block(label="w/o P_aug", settings={"method.mixup": False}, trials=1),
     ]
