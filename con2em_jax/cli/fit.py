@@ -18,14 +18,16 @@ def fit(options: argparse.Namespace, overrides: Mapping[str, str]) -> None:
     from con2em_jax.sites.fit import fit_images  # with the trainer, which `adapt` does without
 
     hardware.configure_process()
-    config = recipes.FINETUNE if options.finetune else options.config or ""
-    if options.quick:
+    encoders = [name.strip() for name in (options.encoders or "").split(",") if name.strip()]
+    if options.quick and options.finetune:  # model.weights are then the tuning's
+        encoders = [recipes.QUICK_ENCODER]
+    elif options.quick:
         overrides = {"model.weights": recipes.QUICK_ENCODER, **overrides}
     if options.labels:
         overrides = {**overrides, "data.corrections": str(Path(options.labels).resolve())}
-    encoders = [name.strip() for name in (options.encoders or "").split(",") if name.strip()]
     workdir = Path(options.workdir or Path("runs", f"fit-{Path(options.images).resolve().stem}"))
-    summary = fit_images(options.images, workdir, overrides, encoders=encoders, config=config, catch=options.catch)
+    recipe = {"encoders": encoders, "config": options.config or "", "finetune": options.finetune}
+    summary = fit_images(options.images, workdir, overrides, **recipe, catch=options.catch)
     print(json.dumps(summary, indent=2) if options.json else verdict.format_summary(summary))
     _say_what_next(workdir)
 

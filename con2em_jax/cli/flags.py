@@ -90,8 +90,8 @@ def _add_fit(commands: Any) -> None:
     config.add_argument(
         "--quick", action="store_true", help="use a small encoder, which is faster and weaker on hard data"
     )
-    config.add_argument("--finetune", action="store_true", help="train the whole encoder, which wants a GPU")
     config.add_argument("--config", metavar="NAME[:METHOD]", help="train by this config")
+    fit.add_argument("--finetune", action="store_true", help="also tune a small encoder, and keep it if it is better")
     fit.add_argument("--labels", metavar="FILE", help="corrections of the data's labels, as label.html saves them")
     _add_catch(fit)
     fit.add_argument("--json", action="store_true", help="print the summary as JSON")

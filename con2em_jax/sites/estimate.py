@@ -124,10 +124,12 @@ def _calibration(evidence: Evidence, final: FinalModel, temperature: float) -> d
     for threshold in _THRESHOLDS:
         share, accuracy = calibrated.answered(threshold)
         thresholds.append({"threshold": threshold, "answered": share, "accuracy": accuracy})
+    # A solved head's logits mean nothing without the temperature that comes with them.
+    are_alike = all(site.choice == final.validation.choice for site in evidence.sites.values())
+    are_all_trained = are_alike and not final.validation.calibration
     return {
         "temperature": temperature,
-        # A solved head's logits mean nothing without the temperature that comes with them.
-        "error_before": None if final.validation.calibration else evidence.pooled(calibrated=False).error(),
+        "error_before": evidence.pooled(calibrated=False).error() if are_all_trained else None,
         "error_after": calibrated.error(),
         "thresholds": thresholds,
     }

@@ -20,6 +20,7 @@ from con2em_jax.inference.stored import save_model
 from con2em_jax.runtime import hardware
 from con2em_jax.sites import answers_file, page, recipes, sheets, suspects
 from con2em_jax.sites.catching import Trade, read_catch
+from con2em_jax.sites.contest import Contest
 from con2em_jax.sites.estimate import Evidence, estimate
 from con2em_jax.sites.examples import Examples
 from con2em_jax.sites.held_out import Learner, final_calibration, hold_out_sites, unseen_answers
@@ -43,6 +44,7 @@ def fit_images(
     *,
     encoders: Sequence[str] = (),
     config: str = "",
+    finetune: bool = False,
     catch: Wish = None,
 ) -> dict[str, Any]:
     """Makes a model from labelled photos of several sites, as `con2em fit` does, and returns its summary.
@@ -54,10 +56,15 @@ def fit_images(
         such as "train.steps", the head is trained and not solved.
       encoders: pretrained weights to choose among, instead of `model.weights`.
       config: a config to train by, such as "folder_finetune:erm".
+      finetune: also tune a small encoder's last stage, and keep that model if it beats the solved head. The settings
+        of the model and the trainer are then the tuning's.
       catch: a costly class and the least share of it to find, such as `{"dent": 0.95}`.
     """
     folder = files.local(workdir)
-    return _fit(recipes.choose(as_path(images, folder), folder, settings or {}, encoders, config), folder, catch)
+    if finetune and config:
+        raise UserError("--finetune trains by a config of its own. Leave out one of --finetune and --config.")
+    arguments = as_path(images, folder), folder, settings or {}, encoders
+    return _fit(recipes.contest(*arguments) if finetune else recipes.choose(*arguments, config), folder, catch)
 
 
 def fit(config: ConfigDict, workdir: PathLike, *, catch: Wish = None) -> dict[str, Any]:
@@ -78,20 +85,25 @@ def _fit(recipe: Recipe, folder: Path, wish: Wish) -> dict[str, Any]:
         learner: Learner = (
             TrainedLearner(config, task, folder) if recipe.trains else SolvedLearner(recipe.configs, task.splits)
         )
-        examples, splits = learner.examples, task.splits
+        tuner = _tuner(recipe.tuning, folder) if recipe.tuning else None
         hardware.announce_devices()
-        findings = _warn_of_findings(task, examples, recipe.trains)
+        findings = _warn_of_findings(task, learner.examples, recipe.trains)
 
         held_out = hold_out_sites(learner)
-        final = learner.learn()
+        contest = Contest(held_out, hold_out_sites(tuner)) if tuner else None
+        if tuner and contest and contest.tuning_wins():
+            learner, task, held_out = tuner, tuner.task, dict(contest.tuned)
+        examples, splits, final = learner.examples, task.splits, learner.learn()
         calibration = final_calibration(final.validation, list(held_out.values()))
 
         doubted = suspects.find(examples, final.validation, list(held_out.values()))
         sheet = sheets.place(folder, layout.SUSPECTS, suspects.as_rows(doubted, splits))
-        sites = {task.domains[number]: site for number, site in held_out.items()}
+        scored = contest.fairly_scored() if contest else held_out
+        sites = {task.domains[number]: site for number, site in scored.items()}
         evidence = Evidence(splits, examples, sites, findings)
         summary = estimate(evidence, final, calibration.temperature)
         summary |= {"probably_wrong_labels": len(doubted), "wrong_labels": sheet.name}
+        summary["tuning"] = contest.summary() if contest else None
         rows, answers = unseen_answers(examples, list(held_out.values()), final.validation, calibration.temperature)
         summary["catch"] = None
         if catch:
@@ -118,6 +130,11 @@ def _fit(recipe: Recipe, folder: Path, wish: Wish) -> dict[str, Any]:
         )
         save_model(model, origin, folder, beside={**sheet.contents, **reports})
     return summary
+
+
+def _tuner(config: ConfigDict, folder: Path) -> TrainedLearner:
+    """Returns the learner of `--finetune`. Its runs lie apart, so that the folder can still take a solved head."""
+    return TrainedLearner(config, Task.find(config.data, config.trial, quiet=True), folder / layout.TUNING)
 
 
 def _warn_of_findings(task: Task, examples: Examples, trains: bool) -> list[Finding]:

@@ -14,12 +14,13 @@ from con2em_jax.config import user_code
 from con2em_jax.encoders.catalog import AUTO, description_for, encoder_of, has_int8
 from con2em_jax.runtime import console
 from con2em_jax.sites.trained import stored_config
+from con2em_jax.storage import layout
 from con2em_jax.training.configure import earlier_defaults, load_config
 from con2em_jax.training.run import start_jax
 
 DEFAULT_ENCODER = "google/siglip-base-patch16-224"
 QUICK_ENCODER = "facebook/dinov2-small"
-FINETUNE, TRAINED_HEAD = "folder_finetune:erm", "folder_frozen:erm"
+FINETUNE, TRAINED_HEAD = "last_stage:erm", "folder_frozen:erm"
 # The settings that mean something without a trainer.
 _SOLVED_SETTINGS = {
     *("seed", "trial", "label", "train.microbatch"),
@@ -28,6 +29,8 @@ _SOLVED_SETTINGS = {
     *("data.columns", "data.given_split", "data.pixel_range", "data.image_size", "data.workers", "data.memory_gb"),
     *("data.reading", "data.corrections"),
 }
+# With `--finetune`, these are the tuning's alone.
+_OF_THE_TUNED_ENCODER = {"model.backbone", "model.weights", "model.dtype", "data.image_size"}
 
 
 class Recipe(NamedTuple):
@@ -35,11 +38,12 @@ class Recipe(NamedTuple):
 
     configs: list[ConfigDict]
     trains: bool
+    tuning: ConfigDict | None = None  # what the solved head must then contend with
 
 
 def choose(images: PathLike, folder: Path, settings: Mapping[str, Any], encoders: Sequence[str], config: str) -> Recipe:
     """Returns the recipe that the arguments of `fit_images` ask for."""
-    given = {"data.name": "folder", "data.test_domains": "", **settings, "data.root": images}
+    given = _on_images(settings, images)
     encoders = list(dict.fromkeys([encoders] if encoders and isinstance(encoders, str) else encoders))
     if encoders and (config or settings.keys() & {"model.backbone", "model.weights"}):
         raise UserError("--encoders names the weights. Leave out --config, model.backbone and model.weights.")
@@ -65,6 +69,15 @@ def choose(images: PathLike, folder: Path, settings: Mapping[str, Any], encoders
     return recipe
 
 
+def contest(images: PathLike, folder: Path, settings: Mapping[str, Any], encoders: Sequence[str]) -> Recipe:
+    """Returns the recipe of `--finetune`: a head is solved on the `encoders`, and another encoder is tuned."""
+    if stored_config(folder):
+        raise UserError(f"{folder} holds training by a config. Go on with that --config, or choose a new --workdir.")
+    (tuning,) = training(load_config(FINETUNE, _on_images(settings, images)), folder / layout.TUNING).configs
+    shared = {key: settings[key] for key in settings.keys() & _SOLVED_SETTINGS - _OF_THE_TUNED_ENCODER}
+    return choose(images, folder, shared, encoders, config="")._replace(tuning=tuning)
+
+
 def solving(settings: Mapping[str, Any]) -> ConfigDict:
     """Returns the config of a solved head with these settings. On a CPU, a transformer encodes in int8 by default."""
     config = _started(load_config("folder:erm", {"model.backbone": AUTO, "model.frozen": True, **settings}))
@@ -82,6 +95,10 @@ def training(config: ConfigDict, folder: Path) -> Recipe:
     if stored and (stored.data.name, config.data.name) == ("site", "folder"):  # as earlier releases named a lone site
         config.data.name = "site"
     return Recipe([config], True)
+
+
+def _on_images(settings: Mapping[str, Any], images: PathLike) -> dict[str, Any]:
+    return {"data.name": "folder", "data.test_domains": "", **settings, "data.root": images}
 
 
 def _started(config: ConfigDict) -> ConfigDict:

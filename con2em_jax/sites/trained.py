@@ -53,7 +53,7 @@ class TrainedLearner:
     """A `Learner` that keeps its runs in the fit's `folder`, so that it goes on where it was stopped."""
 
     def __init__(self, config: ConfigDict, task: Task, folder: Path) -> None:
-        self._config, self._task, self._folder, self._inputs = config, task, folder, Inputs(config)
+        self._config, self.task, self._folder, self._inputs = config, task, folder, Inputs(config)
         # All that can be refused is refused now, so that no fold fails after an hour.
         fewest_sources = max(1, task.num_sources - 1)
         for sources in {task.num_sources, fewest_sources}:
@@ -67,16 +67,16 @@ class TrainedLearner:
         sites = self.examples.sites
         for site in console.progress(np.unique(sites[self.examples.is_scored]), "Checking the folds", unit="site"):
             try:
-                _ = self._task.holding_out(int(site)).splits
+                _ = self.task.holding_out(int(site)).splits
             except UserError as error:
-                raise UserError(f"Cannot hold out {self._task.domains[site]!r}. {error}") from None
+                raise UserError(f"Cannot hold out {self.task.domains[site]!r}. {error}") from None
         return [sites == site for site in np.unique(sites)]
 
     def hold_out(self, fold: np.ndarray) -> Unseen:
         """Trains without the fold's site, unless that is done, and answers for it."""
-        site, domains = int(self.examples.sites[fold][0]), self._task.domains
+        site, domains = int(self.examples.sites[fold][0]), self.task.domains
         console.note(f"\nHolding out {printable(domains[site])}, site {site + 1} of {len(domains)}.")
-        config, task = copy.deepcopy(self._config), self._task.holding_out(site)
+        config, task = copy.deepcopy(self._config), self.task.holding_out(site)
         config.data.test_domains = domains[site]
         workdir = Workdir(self._folder / layout.FOLDS / slug(domains[site]))
         workdir.mend()
@@ -96,7 +96,7 @@ class TrainedLearner:
     def learn(self) -> FinalModel:
         """Trains on all sites, unless that is done, and answers for the run's validation pictures."""
         path, summary, model = self._final_run
-        splits = self._task.splits
+        splits = self.task.splits
         validating = self.examples.mask_of(places_of(splits.validation))
         answers = _read_answers(path)
         if answers.get("step") != model.step:  # the run may have been continued since
@@ -108,7 +108,7 @@ class TrainedLearner:
     def _final_run(self) -> tuple[Path, dict[str, Any], Model]:
         console.note("\nThe final model, on all sites.")
         workdir = Workdir(_final_path(self._folder))
-        summary = Training(self._config, self._task, workdir, self._inputs, quiet=True).complete()
+        summary = Training(self._config, self.task, workdir, self._inputs, quiet=True).complete()
         return workdir.path, summary, self._open(workdir.path)
 
     def _check_stored_runs(self) -> None:
@@ -122,7 +122,7 @@ class TrainedLearner:
         config = copy.deepcopy(self._config)
         if stored and workdir.path.parent == folder / layout.FOLDS:
             config.data.test_domains = stored.config.data.test_domains
-        Guard(config, self._task, workdir, self._inputs).check_same_run()
+        Guard(config, self.task, workdir, self._inputs).check_same_run()
 
     def _set_aside_if_lost(self, workdir: Workdir) -> None:
         """A fold without its config.json, or with neither answers nor weights, can only be trained again."""
@@ -149,11 +149,11 @@ class TrainedLearner:
 
     def _answer(self, model: Model, run: Splits, asked: np.ndarray) -> dict[str, np.ndarray]:
         """Returns what the model of a `run` makes of the pictures of a mask, and the cells of those it trained on."""
-        examples, splits, rows = self.examples, self._task.splits, np.array(self.examples.places)[:, 1]
+        examples, splits, rows = self.examples, self.task.splits, np.array(self.examples.places)[:, 1]
         by_site = [examples.sites == site for site in range(len(splits.dataset.domains))]
         parts = [Part(site, "in", rows[here], examples.labels[here]) for site, here in enumerate(by_site)]
         extractor, workers = model.network.extractor, count_workers(self._config.data.workers)
-        frozen_features = self._inputs.features(extractor, self._task.dataset) if extractor else None
+        frozen_features = self._inputs.features(extractor, self.task.dataset) if extractor else None
         scores = score_parts(model, splits, parts, workers, frozen_features, all_features=True)
         features = np.concatenate([score.sample for score in scores])
         learned_logits = np.concatenate([score.logits for score in scores])[asked]
@@ -175,7 +175,8 @@ class TrainedLearner:
 
     def _unseen(self, answers: dict[str, np.ndarray], asked: np.ndarray) -> Unseen:
         config, cells = self._config, Cells(*(answers[field] for field in Cells._fields))
-        trained = "A head trained" if config.model.frozen else "Encoder and head trained"
+        layers = "Last layers" if config.model.frozen_stages else "Encoder"
+        trained = "A head trained" if config.model.frozen else f"{layers} and head trained"
         head = f"{trained} by {find_method(config.method.name).title}"
         choice = {"encoder": config.model.weights, "head": head, "weight_of_names": 0.0, "shaken_views": False}
         logits, features, kernel = answers["logits"], answers["features"], answers["kernel"]
@@ -202,7 +203,7 @@ def stored_config(folder: Path) -> ConfigDict | None:
 def files_before_a_model(folder: Path) -> list[str]:
     """Returns patterns for what a fit's folder may hold while it has no model."""
     is_ours = _stored_run(folder) or Workdir(folder).has_identity()
-    return ["*"] if is_ours else [layout.FOLDS, _FINAL]
+    return ["*"] if is_ours else [layout.FOLDS, _FINAL, layout.TUNING]
 
 
 def _final_path(folder: Path) -> Path:

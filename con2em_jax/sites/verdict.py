@@ -32,6 +32,8 @@ def verdict(evidence: Evidence, summary: Summary) -> dict[str, Any]:
         lines.append(f"Classes that it often gets wrong: {_scored(classes)}.")
     if evidence.sites:
         lines.append(_against_the_commonest_class(summary))
+    if summary["tuning"]:
+        lines.append(_tuning_in_words(summary["tuning"]))
     if summary["catch"]:
         lines += _caught(summary)
     best, *others = _remedies(evidence, summary, fitness, classes)
@@ -55,6 +57,16 @@ def claims(summary: Summary) -> list[str]:
 def _caught(summary: Summary) -> list[str]:
     where = "at the held-out sites" if summary["sites"] else "among unseen pictures of its own site"
     return [*catch_in_words(summary["catch"], where), "At a new site, only that site's labels can promise a recall."]
+
+
+def _tuning_in_words(tuning: Summary) -> str:
+    if tuning["tuned"] is None:
+        return "No held-out site could show that fine-tuning helps, so the solved head stays."
+    scores = (
+        f"Fine-tuning scored {tuning['tuned']:.1%} at the held-out sites, and the solved head {tuning['solved']:.1%}"
+    )
+    outcome = "the model is the tuned one" if tuning["won"] else "the solved head stays"
+    return f"{scores}, so {outcome}. The other figures take for each site the kind that won at the rest."
 
 
 def _is_too_wide(new_site: Summary) -> bool:

@@ -17,6 +17,7 @@ LOCK = ".lock"
 # What `fit` adds.
 FOLDS = "folds"  # a work directory for each held-out site
 ANSWERS = "answers.npz"  # in each of those
+TUNING = "tuning"  # with --finetune, the folder for those and for the final run
 ESTIMATE = "estimate.json"
 REPORT = "report.html"
 LABEL_PAGE = "label.html"

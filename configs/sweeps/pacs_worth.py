@@ -14,6 +14,6 @@ def get_config() -> list[ConfigDict]:
     block = functools.partial(default_sweep, datasets=["pacs"], trials=5, keep="records")
     averaged = {"train.average": "sma"}
     return [
-        block(methods=["erm", "con2em", "con2em_plus"], settings=averaged),
+        block(methods=["erm", "con2em", "con2em_plus", "con2em_tied"], settings=averaged),
         block(methods=["con2em_plus"], label="w/o L_dis", settings=averaged | {"method.beta": 0.0}),
     ]

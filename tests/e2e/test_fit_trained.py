@@ -21,6 +21,7 @@ from tests.fitting import BACKBONE, NAMING_THE_ENCODER, SMALL, Fitted, con2em, f
 TRAINING = SMALL | {"train.batch_size": 4, "train.steps": 40, "train.eval_every": 20, "train.learning_rate": 0.05}
 TRAINING |= {"train.average_start": 10}
 GROUPED = TRAINING | {"data.group_pattern": r"(\d+)\."}
+WHOLE = "--config=folder_finetune:erm"
 PLAIN = {"data.colour_jitter": 0.0, "data.greyscale": 0.0}
 
 
@@ -111,6 +112,8 @@ def test_a_finished_fit_trains_nothing_and_refuses_other_settings_or_data(fitted
             fit(config_of(fitted.sites, **settings), workdir)
     with pytest.raises(UserError, match=r"(?s)different run.*batch_size"):  # a solved head doesn't take its place
         fit_images(fitted.sites, workdir, SMALL)
+    with pytest.raises(UserError, match="Go on with that --config"):
+        fit_images(fitted.sites, workdir, SMALL, finetune=True)
     assert toys.contents(workdir) == before
 
     (sites / "east/green/blue0.png").rename(sites / "east/blue/blue0.png")
@@ -138,7 +141,7 @@ def test_near_duplicates_in_two_sites_are_not_scored_and_a_site_of_copies_gets_n
 def test_finetuning_learns_and_its_limit_comes_from_the_held_out_sites(fitted, tmp_path):
     root = shutil.copytree(fitted.sites, tmp_path / "sites", ignore=shutil.ignore_patterns("south"))
     workdir, paths = tmp_path / "fit", sorted(fitted.new_site.glob("*/*"))
-    printed = con2em("fit", root, f"--workdir={workdir}", "--finetune", "--json", *flags(TRAINING | PLAIN))
+    printed = con2em("fit", root, f"--workdir={workdir}", WHOLE, "--json", *flags(TRAINING | PLAIN))
     first, last = records.read(workdir / "final")
     assert json.loads(printed.stdout)["held_out_accuracy"]["north"] == 1 and last["loss"] < first["loss"] / 2
     model = restore(workdir, backbone=BACKBONE)
@@ -156,7 +159,7 @@ def test_finetuning_learns_and_its_limit_comes_from_the_held_out_sites(fitted, t
 
     # An earlier release kept only a fold's logits, and the encoder that gave its features is gone.
     np.savez(workdir / "folds/east/answers.npz", logits=np.zeros((42, 3)))
-    again = con2em("fit", root, f"--workdir={workdir}", "--finetune", "--json", *flags(TRAINING | PLAIN))
+    again = con2em("fit", root, f"--workdir={workdir}", WHOLE, "--json", *flags(TRAINING | PLAIN))
     assert again.stdout == printed.stdout and again.stderr.count("Step 40: ") == 1
     assert (workdir / "folds/east.unused-1/answers.npz").exists()
 

@@ -72,7 +72,7 @@ def test_the_shipped_sweeps_have_the_protocols_size_and_begin_with_the_defaults(
     sizes = {
         name: len(planned(name)) for name in ("table3", "figure6", "digits", "pacs_cpu", "pacs_short", "pacs_worth")
     }
-    assert sizes == {"table3": 960, "figure6": 108, "digits": 156, "pacs_cpu": 32, "pacs_short": 12, "pacs_worth": 80}
+    assert sizes == {"table3": 960, "figure6": 108, "digits": 156, "pacs_cpu": 36, "pacs_short": 12, "pacs_worth": 100}
 
 
 def test_the_sweeps_for_diwa_give_each_trial_runs_with_one_start_and_several_seeds():
