@@ -89,16 +89,15 @@ def _fit(recipe: Recipe, folder: Path, wish: Wish) -> dict[str, Any]:
         hardware.announce_devices()
         findings = _warn_of_findings(task, learner.examples, recipe.trains)
 
-        held_out = hold_out_sites(learner)
+        held_out = scored = hold_out_sites(learner)
         contest = Contest(held_out, hold_out_sites(tuner)) if tuner else None
         if tuner and contest and contest.tuning_wins():
-            learner, task, held_out = tuner, tuner.task, dict(contest.tuned)
+            learner, task, held_out, scored = tuner, tuner.task, contest.tuned, contest.fairly_scored()
         examples, splits, final = learner.examples, task.splits, learner.learn()
         calibration = final_calibration(final.validation, list(held_out.values()))
 
         doubted = suspects.find(examples, final.validation, list(held_out.values()))
         sheet = sheets.place(folder, layout.SUSPECTS, suspects.as_rows(doubted, splits))
-        scored = contest.fairly_scored() if contest else held_out
         sites = {task.domains[number]: site for number, site in scored.items()}
         evidence = Evidence(splits, examples, sites, findings)
         summary = estimate(evidence, final, calibration.temperature)

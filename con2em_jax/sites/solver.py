@@ -97,7 +97,7 @@ class Solver:
 
         def best_of(candidates: Sequence[Candidate]) -> Candidate:
             correct = np.array([logits[candidate].argmax(axis=1) == labels for candidate in candidates])
-            return candidates[_clearly_best(correct, weights)]
+            return candidates[clearly_best(correct, weights)]
 
         winner = best_of(self.candidates)
         accuracy = np.average(logits[winner].argmax(axis=1) == labels, weights=weights)
@@ -200,7 +200,7 @@ class Solver:
         return found
 
 
-def _clearly_best(correct: np.ndarray, weights: np.ndarray) -> int:
+def clearly_best(correct: np.ndarray, weights: np.ndarray) -> int:
     """Picks a row of `correct` [candidates, m]. The first stays unless another beats it by more than chance would."""
     gains, weights = correct.astype(float) - correct[0], weights / weights.sum()
     mean_gains = gains @ weights

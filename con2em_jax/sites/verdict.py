@@ -65,8 +65,9 @@ def _tuning_in_words(tuning: Summary) -> str:
     scores = (
         f"Fine-tuning scored {tuning['tuned']:.1%} at the held-out sites, and the solved head {tuning['solved']:.1%}"
     )
-    outcome = "the model is the tuned one" if tuning["won"] else "the solved head stays"
-    return f"{scores}, so {outcome}. The other figures take for each site the kind that won at the rest."
+    if not tuning["won"]:
+        return f"{scores}. That is no clear gain, so the solved head stays."
+    return f"{scores}, so the model is the tuned one. The estimate makes this choice anew without each site."
 
 
 def _is_too_wide(new_site: Summary) -> bool:

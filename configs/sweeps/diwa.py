@@ -18,7 +18,7 @@ def get_config() -> list[ConfigDict]:
     return [
         default_sweep(
             datasets=[dataset],
-            methods=["erm", "con2em_plus"],
+            methods=["erm", "con2em_tied"],
             settings={"model.head": "probe", "train.weight_decay": 1e-6, "train.eval_every": every},
             grid={"train.learning_rate": [1e-5, 3e-5, 5e-5], "model.dropout": [0.0, 0.1, 0.5]},
             seeds=2,

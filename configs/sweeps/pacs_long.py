@@ -9,6 +9,8 @@ from con2em_jax import default_sweep
 
 
 def get_config() -> ConfigDict:
-    settings = {"train.steps": 5000, "train.learning_rate": 5e-5, "train.eval_every": 1000, "train.warmup": 0}
-    settings |= {"train.average": "none", "train.class_balanced": False, "train.select_by": "accuracy"}
+    settings = {
+        **{"train.steps": 5000, "train.eval_every": 1000, "train.learning_rate": 5e-5, "train.warmup": 0},
+        **{"train.average": "none", "train.class_balanced": False, "train.select_by": "accuracy"},
+    }
     return default_sweep(datasets=["pacs_last_stage"], methods=["con2em"], trials=1, keep="records", settings=settings)

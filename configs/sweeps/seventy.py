@@ -27,7 +27,7 @@ RECIPE = {
 
 
 def get_config() -> list[ConfigDict]:
-    block = functools.partial(default_sweep, methods=["erm", "con2em_plus"], label="strong", seeds=6, keep="model")
+    block = functools.partial(default_sweep, methods=["erm", "con2em_tied"], label="strong", seeds=6, keep="model")
     return [
         block(
             datasets=["pacs", "vlcs", "office_home", "terra_incognita"], settings=RECIPE | {"train.eval_every": 1000}

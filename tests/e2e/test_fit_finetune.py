@@ -2,14 +2,15 @@
 
 import json
 import shutil
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from con2em_jax import UserError, adapt, fit_images, restore
+from con2em_jax.sites.calibration import Answers
 from con2em_jax.sites.contest import Contest
+from con2em_jax.sites.held_out import HeldOutSite
 from tests import fitting, random_weights, toys
 from tests.fitting import BACKBONE, SMALL, con2em, flags
 
@@ -64,21 +65,24 @@ def test_the_solved_head_stays_with_one_site_and_nothing_is_trained(blind, photo
 
 
 def contest_of(solved, tuned):
-    def sites(scores):
-        return dict(enumerate(SimpleNamespace(answers=SimpleNamespace(balanced_accuracy=score)) for score in scores))
+    """From the number of right answers at each site, among 100 pictures of two classes."""
+    rows = np.arange(100)
+    labels = rows % 2
 
-    return Contest(sites(solved), sites(tuned))
+    def site(right):
+        answers = Answers(np.eye(2)[np.where(rows < right, labels, 1 - labels)], labels)
+        return HeldOutSite(rows, answers, None, None, {}, None, None)
+
+    return Contest(dict(enumerate(map(site, solved))), dict(enumerate(map(site, tuned))))
 
 
-def test_a_tie_keeps_the_solved_head_and_no_site_chooses_its_own_learner():
-    assert not contest_of([0.5, 0.75], [0.75, 0.5]).tuning_wins()
-    contest = contest_of([0.6, 0.6, 0.6], [0.9, 0.55, 0.55])
+def test_a_gain_within_chance_keeps_the_solved_head():
+    assert contest_of([60, 60], [62, 60]).summary() == pytest.approx({"solved": 0.6, "tuned": 0.61, "won": False})
+    assert contest_of([60, 60], [66, 66]).tuning_wins()
+
+
+def test_no_site_chooses_the_learner_that_it_is_scored_by():
+    contest = contest_of([60, 60, 60], [90, 56, 56])
     assert contest.tuning_wins()
-    assert [site.answers.balanced_accuracy for site in contest.fairly_scored().values()] == [0.6, 0.55, 0.55]
-
-
-def test_choosing_between_equal_learners_flatters_no_estimate():
-    contests = [contest_of(*scores) for scores in np.random.default_rng(0).normal(0.7, 0.1, (1000, 2, 3))]
-    fair = [site.answers.balanced_accuracy for contest in contests for site in contest.fairly_scored().values()]
-    winners = [max(contest.summary()[name] for name in ("solved", "tuned")) for contest in contests]
-    assert np.mean(fair) == pytest.approx(0.7, abs=0.008) and np.mean(winners) > 0.72
+    scores = [site.answers.balanced_accuracy for site in contest.fairly_scored().values()]
+    assert scores == pytest.approx([0.6, 0.56, 0.56])

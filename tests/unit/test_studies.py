@@ -1,21 +1,20 @@
 """Studies: a sweep's records in three files, and ours in results/."""
 
-import csv
 import itertools
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.stats import ttest_1samp
 
-from benchmarks import study
-from benchmarks.worth import choose
+from benchmarks import gains, study
 from con2em_jax import UserError
 from con2em_jax.reports import outputs
 from con2em_jax.reports.document import Report
 from con2em_jax.reports.selection import TRAINING_DOMAIN
 from con2em_jax.reports.tables import find_row
-from con2em_jax.storage import details, plans
+from con2em_jax.storage import details, plans, studies
 from con2em_jax.storage.details import Confusion, Sample
 from tests.written_runs import rows, write_run
 
@@ -98,8 +97,9 @@ def our_tables():
 
 
 def test_the_manuals_tables_are_those_of_our_studies(our_tables):
-    printed = {name: by_row for name, by_row in manual_tables() if name in our_tables}
-    assert printed.keys() == our_tables.keys() - {"colored_mnist"}
+    printed = {name: by_row for name, by_row in manual_tables() if name in our_tables.keys() - {"pacs_long"}}
+    of_last_stage = {folder.name for folder in (RESULTS / "last_stage").iterdir()}
+    assert printed.keys() == our_tables.keys() - {"colored_mnist", "pacs_long", *of_last_stage}
     for study_name, by_row in printed.items():
         table = our_tables[study_name]
         for name, entries in by_row.items():
@@ -112,22 +112,29 @@ def test_the_manuals_tables_are_those_of_our_studies(our_tables):
 
 
 def test_the_manuals_other_figures_are_those_of_our_records(our_tables):
-    def logged(row, key):
-        lines = csv.DictReader(outputs.diagnostics([our_tables["pacs_last_stage"]]).splitlines())
-        return next(
-            round(100 * float(line["mean"])) for line in lines if (line["method"], line["logged"]) == (row, key)
-        )
-
-    assert logged("Con2EM_Plus (averaged, frozen stages)", "distribution_accuracy") == 82
-    assert logged("Con2EM_Plus (averaged, frozen stages)", "gradient_ratio") == 63
-    assert logged("Con2EM (averaged, frozen stages)", "distribution_accuracy") == 14
     colored = our_tables["colored_mnist"]
     assert [str(row.average(colored.columns)) for row in colored.rows] == ["51.0", "49.5"]
 
-    tried = [line.split()[-5:] for line in choose.summary(choose.read()).splitlines()[1:]]
-    without_digits_validation = [[*figures[:3], figures[4]] for figures in tried]
-    for entries in dict(manual_tables())["variant"].values():
-        assert [entry or "-" for entry in entries.values()] in without_digits_validation
+    runs = studies.read(RESULTS / "pacs_long").runs.values()
+    keys = {"distribution accuracy": "distribution_accuracy", "gradient ratio": "gradient_ratio"}
+    keys |= {"validation": "val_accuracy", "target": "env{}_in_acc"}
+    for name, entries in dict(manual_tables())["pacs_long"].items():
+        means = np.mean([[line[keys[name].format(*run.targets)] for line in run.records] for run in runs], axis=0)
+        assert list(entries.values()) == [f"{100 * mean:.1f}" for mean in means]
+
+
+def test_the_manuals_gains_are_those_of_our_records():
+    printed, by_method = dict(manual_tables())["last_stage"], gains.site_gains(RESULTS / "last_stage")
+    assert printed.keys() == {"ERM's accuracy", *by_method}
+    for method, by_dataset in by_method.items():
+        assert printed[method] == {name: str(gain) for name, gain in gains.over_sites(by_dataset).items()}
+
+
+def test_the_interval_over_sites_is_students():
+    found = gains.over_sites({"a": [1, 2, 6], "b": [0, 4]})
+    assert found[gains.ALL].interval == pytest.approx(ttest_1samp([1, 2, 6, 0, 4], 0).confidence_interval())
+    half = 3.182446 * ((14 + 8) / 3 / 2) ** 0.5  # t with three degrees of freedom, and the squares within both sets
+    assert found["b"].interval == pytest.approx((2 - half, 2 + half))
 
 
 def test_only_studies_of_one_experiment_share_a_table(our_tables):
