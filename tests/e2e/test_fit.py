@@ -149,7 +149,7 @@ def test_no_setting_changes_the_encoder(fitted, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(recipes, "QUICK_ENCODER", quick)
 
     def asked(settings, encoders=()):
-        (config,), trains = recipes.choose(fitted.sites, tmp_path / "fit", settings, encoders, "")
+        (config,), trains, _ = recipes.choose(fitted.sites, tmp_path / "fit", settings, encoders, "")
         assert config.model.frozen
         return config.model.weights, trains
 
@@ -172,5 +172,5 @@ def test_no_setting_changes_the_encoder(fitted, tmp_path, monkeypatch, capsys):
     # Training that has begun keeps its encoder, whatever the default has become.
     fitting.unpack("workdir_v1", tmp_path / "stored")
     begun = Identity.read(shutil.copytree(tmp_path / "stored/run", tmp_path / "begun/final")).config.model
-    (config,), trains = recipes.choose(fitted.sites, tmp_path / "begun", {}, (), "")
+    (config,), trains, _ = recipes.choose(fitted.sites, tmp_path / "begun", {}, (), "")
     assert (config.model.backbone, config.model.weights, trains) == (begun.backbone, begun.weights, True)
