@@ -1,4 +1,4 @@
-"""Depthwise convolution on a CPU as sums of shifted maps, which is ten to fifty times faster than XLA's own.
+"""Depthwise convolution on a CPU as sums of shifted maps, which is many times faster than XLA's own.
 
 With x padded by ⌊k/2⌋ zeros, y[h, w] = Σ_ab x[h + a, w + b]·K[a, b] in each channel.
 """
