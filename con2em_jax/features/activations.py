@@ -25,7 +25,7 @@ from con2em_jax.base.errors import UserError
 from con2em_jax.data.images.colour import Recolour
 from con2em_jax.data.images.crops import resize
 from con2em_jax.data.pipeline.dataset import Dataset, Place
-from con2em_jax.data.settings import cache_folder, cropper_of
+from con2em_jax.data.settings import cache_folder, cropper_of, uses_photo_rules
 from con2em_jax.encoders.cut import Cut
 from con2em_jax.features import probe
 from con2em_jax.features.datasets import Stored, by_domain
@@ -34,7 +34,7 @@ from con2em_jax.runtime.devices import few_images_at_once
 from con2em_jax.storage import cache_contents, cache_folders, code
 
 _ARRAY = "activations.raw"
-_AUGMENTATION = ("crop_area", "flip", "colour_jitter", "greyscale", "randaugment", "randaugment_magnitude", "reading")
+_AUGMENTATION = ("crop_area", "flip", "colour_jitter", "greyscale", "randaugment", "randaugment_magnitude")
 # Only this code shapes a view, so an edit to a method or to the trainer costs no encoding.
 _SOFTWARE = probe.hash_of_software("encoders", "data/images", "features/activations.py")
 
@@ -87,10 +87,10 @@ class Views:
 
     def _name(self, view: int) -> str:
         """Returns a hash of all that shapes this view."""
-        augmentation = [self._data[key] for key in _AUGMENTATION], code.file_hash(self._data.augmentation)
-        return hashlib.sha256(json.dumps([self._hash_of_encoding, view, view and augmentation]).encode()).hexdigest()[
-            :32
-        ]
+        data, facts = self._data, [self._hash_of_encoding, view]
+        if view:
+            facts += [*(data[key] for key in _AUGMENTATION), uses_photo_rules(data), code.file_hash(data.augmentation)]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
     @functools.cached_property
     def _hash_of_encoding(self) -> str:

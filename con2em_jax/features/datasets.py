@@ -16,7 +16,7 @@ class Stored(NamedTuple):
     """What a run reads in place of pictures: a frozen encoder's features, or its frozen stages' activations."""
 
     scored: Features  # of the whole pictures
-    views: list[Features]  # of which training draws one for each example
+    views: list[Features]  # training draws each example from one of these
 
 
 def dataset_features(extractor: Extractor, dataset: Dataset, workers: int) -> Features:

@@ -32,7 +32,7 @@ class Feed:
     def __init__(self, data: ConfigDict, dataset: Dataset, sampler: Sampler, stored: Stored | None = None) -> None:
         self._data, self._sampler, self.stored, self.pictures = data, sampler, stored, Pictures(dataset)
         self.devices = sampler.devices
-        self.workers = 1 if stored else count_workers(data.workers)  # which needs no decoding
+        self.workers = 1 if stored else count_workers(data.workers)  # what is stored needs no decoding
         self._has_advised = False
         self.leave_room(0)
 
@@ -51,9 +51,8 @@ class Feed:
         The workers only copy to the devices. Programs start from the caller's thread, in one order on all of them.
         """
         if self.stored:
-            with read_ahead(
-                functools.partial(self._sampler.features, self.stored.views), steps, self.workers
-            ) as batches:
+            load = functools.partial(self._sampler.features, self.stored.views)
+            with read_ahead(load, steps, self.workers) as batches:
                 yield batches
         else:
             cropper = cropper_of(self._data)
